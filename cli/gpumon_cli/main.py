@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 
 from gpumon import errors
+from gpumon.sampling.head_start import HeadStart
 from gpumon_cli.smi.flags import is_query, refuse_unserved
 
 # A command's module is imported only when it runs, because imports decide start-up time.
@@ -65,10 +66,15 @@ def is_linked() -> bool:
 def _run(argv: list[str]) -> int:
     # Imports make many objects and no garbage. Collecting then, and at exit, is a tenth of a short command.
     gc.disable()
-    command = import_module(f"gpumon_cli.commands.{_pick(argv)}")
+    name = _pick(argv)
+    # A bare `gpumon` is sure to read the local GPUs, so its worker needn't wait for the parser.
+    head_start = HeadStart() if name == "status" and not argv and sys.platform == "linux" else None
+    command = import_module(f"gpumon_cli.commands.{name}")
     gc.freeze()
     gc.enable()
-    code: int = command.run(command.parser().parse_args(argv))
+    args = command.parser().parse_args(argv)
+    args.head_start = head_start
+    code: int = command.run(args)
     gc.freeze()
     return code
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from gpumon import errors
 from gpumon.model import Driver, DriverState, Snapshot
+from gpumon.sampling.head_start import HeadStart
 from gpumon.sampling.schedule import EVERYTHING
 from gpumon.sampling.supervisor import Supervisor
 
@@ -22,11 +23,15 @@ def require_driver(driver: Driver) -> None:
 
 class LocalSource:
     def __init__(
-        self, interval: float, names: Collection[str] = EVERYTHING, window: float = 0, fork: bool = False
+        self,
+        interval: float,
+        names: Collection[str] = EVERYTHING,
+        window: float = 0,
+        head_start: HeadStart | None = None,
     ) -> None:
         if not interval > 0:
             raise errors.InvalidInputError(f"the interval must be above 0, not {interval}")
-        self._supervisor = Supervisor(interval, names, window, fork=fork)
+        self._supervisor = Supervisor(interval, names, window, head_start=head_start)
         # These load while the worker starts.
         from gpumon.health.judge import Judge
         from gpumon.owners.stage import Owners

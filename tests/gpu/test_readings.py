@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.harness import GPUMON, Daemon, eventually
+from tests.harness import GPUMON, Daemon, eventually, run_gpumon
 
 pytestmark = pytest.mark.gpu
 
@@ -178,6 +178,21 @@ def test_gpm_agrees_with_dmon(daemon):
         print(name, ours(gpu, f"{name}_ratio"), theirs)
         assert ours(gpu, f"{name}_ratio") == pytest.approx(float(theirs) / 100, abs=0.05), name
     assert ours(gpu, "tensor_active_ratio") > 0.05
+
+
+def test_a_one_shots_short_window_agrees_with_dmon(daemon):
+    if float(ours(daemon.snapshot()["gpus"][0], "compute_capability")) < 9:
+        pytest.skip("GPM needs Hopper or newer")
+    tables = [run_gpumon(env=os.environ).stdout.splitlines() for _ in range(9)]
+    for title, theirs in zip((" SM", " Tensor"), smi_dmon_row("--gpm-metrics", "2,5")[-2:], strict=True):
+        shown = [cell(header, row, title) for _, _, header, row, *_ in tables]
+        print(title, shown, theirs)
+        assert statistics.median(shown) == pytest.approx(float(theirs), abs=5)
+
+
+def cell(header, row, title):
+    """The percentage under a title. Which columns fit depends on the GPU's name."""
+    return float(row[: header.index(title) + len(title)].split()[-1].removesuffix("%"))
 
 
 def smi_dmon_row(*args):

@@ -74,12 +74,12 @@ def _be_child(requests: int, answers: int) -> NoReturn:
         while os.open(os.devnull, os.O_RDWR) < 2:  # NVML's files must not become stdout or stderr
             pass
         gc.disable()  # imports make many objects and no garbage
-        from gpumon.nvml.early import start_early
+        from gpumon.nvml.early import EarlyStart
 
-        starting = start_early()
+        early = EarlyStart(windows=False)
         from gpumon.sampling.answering import answer_requests
 
-        starting.join()
+        early.join()
         gc.freeze()
         gc.enable()
         answer_requests(requests, answers)

@@ -9,7 +9,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from gpumon.sampling.messages import Hello, Reply, Request, XidSeen, take_stdout
+from gpumon.sampling.head_start import HeadStart
+from gpumon.sampling.messages import Hello, Reply, Request, XidSeen
 from gpumon.sampling.schedule import Plan
 
 
@@ -22,58 +23,35 @@ class _Child(Protocol):
     def wait(self) -> int: ...
 
 
-def _start(stdin: int, stdout: int) -> _Child:
+def _start() -> tuple[_Child, int, int]:
+    """A new interpreter, and the descriptors of its requests and its answers."""
     import subprocess
 
     # -P: never import from the current folder. Its own session: Ctrl-C is for the parent to handle.
     command = [sys.executable, "-P", "-m", "gpumon.sampling.worker"]
-    return subprocess.Popen(command, stdin=stdin, stdout=stdout, start_new_session=True)
-
-
-class _Fork:
-    """Spares the start of a second interpreter. Safe only in a young process with one thread."""
-
-    def __init__(self, stdin: int, stdout: int) -> None:
-        self._ended = False
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                os.setsid()
-                os.dup2(stdin, 0)
-                os.dup2(stdout, 1)
-                os.closerange(3, 1024)
-                answers = take_stdout()
-                from gpumon.nvml.early import start_early
-
-                starting = start_early()
-                from gpumon.sampling.worker import main
-
-                main(answers, starting)
-            finally:
-                os._exit(1)
-
-    def kill(self) -> None:
-        if not self._ended:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
-
-    def wait(self) -> int:
-        status = 0
-        with suppress(ChildProcessError):  # our caller ignores SIGCHLD
-            status = os.waitpid(self._pid, 0)[1]
-        self._ended = True
-        return os.waitstatus_to_exitcode(status)
+    (stdin, requests), (answers, stdout) = os.pipe(), os.pipe()
+    try:
+        return (
+            subprocess.Popen(command, stdin=stdin, stdout=stdout, start_new_session=True),
+            requests,
+            answers,
+        )
+    except BaseException:
+        os.close(requests)
+        os.close(answers)
+        raise
+    finally:
+        os.close(stdin)
+        os.close(stdout)
 
 
 class Link:
-    def __init__(self, plan: Plan, fork: bool = False) -> None:
-        (stdin, requests), (answers, stdout) = os.pipe(), os.pipe()
+    def __init__(self, plan: Plan, head_start: HeadStart | None = None) -> None:
+        self.had_head_start = head_start is not None
+        self._child, requests, answers = (
+            (head_start, head_start.requests, head_start.answers) if head_start else _start()
+        )
         self._requests, self._answers = os.fdopen(requests, "wb", buffering=0), os.fdopen(answers, "rb")
-        try:
-            self._child = (_Fork if fork else _start)(stdin, stdout)
-        finally:
-            os.close(stdin)
-            os.close(stdout)
         self._messages: SimpleQueue[Hello | Reply | int] = SimpleQueue()  # the last is its exit code
         self.xids: SimpleQueue[XidSeen] = SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="gpumon-link", daemon=True)

@@ -3,7 +3,6 @@
 The supervisor sends a Plan and gets a Hello. After that it gets one Reply for each Request.
 """
 
-import os
 from typing import NamedTuple
 
 from gpumon.model import Driver, Gpu, GpuState
@@ -13,6 +12,10 @@ from gpumon.sampling.tally import Tally
 class Hello(NamedTuple):
     driver: Driver
     gpu_count: int
+
+
+# From a worker with a head start: NVML has started, but an early call to some GPU blocks all others.
+STUCK = Hello(Driver("starting"), 0)
 
 
 class Request(NamedTuple):
@@ -36,10 +39,3 @@ class XidSeen(NamedTuple):
 class Reply(NamedTuple):
     gpus: dict[int, Gpu | Down]
     tally: Tally
-
-
-def take_stdout() -> int:
-    """A worker's descriptor for its messages. NVML's stub library prints a warning, which goes to stderr."""
-    answers = os.dup(1)
-    os.dup2(2, 1)
-    return answers

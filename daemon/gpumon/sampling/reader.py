@@ -10,6 +10,7 @@ from gpumon.fields.sources import Absent
 from gpumon.model import Absence, Gpu, MigInstance, Process, Value
 from gpumon.nvml.device import Device, GpuDown
 from gpumon.nvml.driver import open_gpu
+from gpumon.nvml.early import FirstSample
 from gpumon.nvml.gpm import GpmDevice
 from gpumon.nvml.mig import MigIdentity, exists, find_instances, mig_enabled
 from gpumon.nvml.processes import UNKNOWN, Shares, list_processes, match_shares, read_shares
@@ -94,12 +95,14 @@ def _with(process: Process, *shares: float | None) -> Process:
 class GpuReader:
     """Raises GpuDown, from here or from `sample`, when the GPU as a whole can't be read."""
 
-    def __init__(self, index: int, plan: Plan, report_xid: Callable[[int], None]) -> None:
+    def __init__(
+        self, index: int, plan: Plan, report_xid: Callable[[int], None], first: FirstSample | None
+    ) -> None:
         self._handle, self._uuid = open_gpu(index)
         self._index, self._plan = index, plan
         self._schedule = Schedule(plan)
         self._instances: dict[MigIdentity, Values] = {}
-        self._start_over()
+        self._start_over(first)
         self._mig_enabled = mig_enabled(self._own.device)
         self._unwatched: dict[str, Absence] = {}
         if plan.wants("xids"):
@@ -138,8 +141,8 @@ class GpuReader:
             mig=tuple(instances),
         )
 
-    def _start_over(self) -> None:
-        self._own = Values(GpmDevice(self._handle), READINGS.values(), self._plan)
+    def _start_over(self, first: FirstSample | None = None) -> None:
+        self._own = Values(GpmDevice(self._handle, first=first), READINGS.values(), self._plan)
         self._processes = ProcessList(self._own.device)
 
     def _timed(self, read: str, tally: Tally, function: Callable[[], Any]) -> Any:

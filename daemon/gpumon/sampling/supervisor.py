@@ -9,9 +9,10 @@ from typing import Self
 
 from gpumon.errors import UnavailableError
 from gpumon.model import Driver, Snapshot
-from gpumon.sampling import START_SECONDS
+from gpumon.sampling import HUNG_SECONDS, START_SECONDS
+from gpumon.sampling.head_start import HeadStart
 from gpumon.sampling.link import WorkerDied
-from gpumon.sampling.messages import Down, Hello, Reply, Request
+from gpumon.sampling.messages import STUCK, Down, Hello, Reply, Request
 from gpumon.sampling.quarantine import Quarantine
 from gpumon.sampling.roster import Roster
 from gpumon.sampling.schedule import EVERYTHING, SHORTEST_WINDOW_SECONDS, Plan, Ticker
@@ -19,7 +20,6 @@ from gpumon.sampling.tally import Tally
 from gpumon.sampling.workers import MOST_ABANDONED, Workers
 
 PATIENCE_SECONDS = 1.0  # or the interval: how long the other GPUs' readings wait for a slow one's
-HUNG_SECONDS = 4.0
 SUSPECT_SECONDS = 1.5  # for each GPU, while looking for the one that took a worker down
 MOST_HANGS = 3  # in one read
 LONGEST_RETRY_SECONDS = 15.0
@@ -44,7 +44,7 @@ class Supervisor:
         names: Collection[str] = EVERYTHING,
         window: float = 0,
         procfs: str = "/proc",
-        fork: bool = False,
+        head_start: HeadStart | None = None,
     ) -> None:
         self._plan = Plan(interval, max(window, interval, SHORTEST_WINDOW_SECONDS), frozenset(names))
         self._ticker = Ticker(interval)
@@ -62,7 +62,7 @@ class Supervisor:
         self._closed, self._wake = threading.Event(), threading.Event()
         self._ready = self._suspicious = self._acquiring = False
         self.tally = Tally()
-        self._worker = self.workers.spawn(fork)  # now, so that it starts while the caller is still importing
+        self._worker = self.workers.spawn(head_start)  # now, so that it starts while the caller imports
 
     def __enter__(self) -> Self:
         return self
@@ -220,14 +220,20 @@ class Supervisor:
     def _greeting(self) -> Hello:
         if self._worker is None:
             error = f"{MOST_ABANDONED} workers are stuck in the driver and can't be killed: reboot the node"
-        else:
-            try:
-                if isinstance(hello := self._worker.receive(START_SECONDS), Hello):
-                    return hello
-                error = f"NVML did not start in {START_SECONDS:.0f} s"
-            except WorkerDied as death:
-                error = f"NVML crashed as it started ({death})"
-        return Hello(Driver("error", error), 0)
+            return Hello(Driver("error", error), 0)
+        try:
+            hello = self._worker.receive(START_SECONDS)
+            if not isinstance(hello, Hello):
+                return Hello(Driver("error", f"NVML did not start in {START_SECONDS:.0f} s"), 0)
+            if hello != STUCK:
+                return hello
+        except WorkerDied as death:
+            if not self._worker.had_head_start or self._closed.is_set():
+                return Hello(Driver("error", f"NVML crashed as it started ({death})"), 0)
+        # A head start calls the GPUs before it greets, so one of them may be at fault and not the driver.
+        self._drop_worker()
+        self._worker, self._suspicious = self.workers.spawn(), True
+        return self._greeting()
 
     def _drop_worker(self) -> None:
         self._record_xids()

@@ -9,27 +9,28 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from gpumon.model import Gpu
 from gpumon.nvml.device import GpuDown
 from gpumon.nvml.driver import open_driver
-from gpumon.sampling.messages import Down, Hello, Reply, Request, XidSeen, take_stdout
+from gpumon.nvml.early import EarlyStart, FirstSample
+from gpumon.sampling import HUNG_SECONDS
+from gpumon.sampling.head_start import take_stdout
+from gpumon.sampling.messages import STUCK, Down, Hello, Reply, Request, XidSeen
 from gpumon.sampling.reader import GpuReader
 from gpumon.sampling.schedule import Plan
 from gpumon.sampling.tally import Tally
 
 _ORPHAN_CHECK_SECONDS = 0.25
-_OPENING_SECONDS = 0.05
 
 
 class Crew:
     """The threads of the GPUs asked for so far."""
 
-    def __init__(self, plan: Plan, send: Callable[[XidSeen], None]) -> None:
-        self._plan, self._send = plan, send
+    def __init__(self, plan: Plan, send: Callable[[XidSeen], None], first: dict[int, FirstSample]) -> None:
+        self._plan, self._send, self._first = plan, send, first
         self._parent = os.getppid()
         self._orders: dict[int, SimpleQueue[None]] = {}
         self._results: SimpleQueue[tuple[int, Gpu | Down, Tally]] = SimpleQueue()
@@ -39,12 +40,10 @@ class Crew:
         reply = Reply({}, Tally())
         self._collect(reply, set(), 0)
         ordered = set(request.indexes) - self._busy
-        if new := ordered - self._orders.keys():
-            opened = threading.Barrier(len(new), timeout=_OPENING_SECONDS)
-            for index in new:
-                self._orders[index] = SimpleQueue()
-                threading.Thread(target=self._serve, args=(index, opened), daemon=True).start()
         for index in ordered:
+            if index not in self._orders:
+                self._orders[index] = SimpleQueue()
+                threading.Thread(target=self._serve, args=(index,), daemon=True).start()
             self._busy.add(index)
             self._orders[index].put(None)
         self._collect(reply, ordered, request.patience)
@@ -64,14 +63,16 @@ class Crew:
             reply.gpus[index] = reply_part
             reply.tally.merge(tally)
 
-    def _serve(self, index: int, opened: threading.Barrier) -> None:
+    def _serve(self, index: int) -> None:
         reader = None
         while True:
             self._orders[index].get()
             tally = Tally()
             result: Gpu | Down
             try:
-                reader = reader or self._open(index, opened)
+                reader = reader or GpuReader(
+                    index, self._plan, partial(self._report_xid, index), self._first.pop(index, None)
+                )
                 result = reader.sample(tally)
             except GpuDown as down:
                 result = Down(down.state, str(down))
@@ -79,19 +80,11 @@ class Crew:
                 result = Down("lost", f"its answers can't be understood: {error!r}")
             self._results.put((index, result, tally))
 
-    def _open(self, index: int, opened: threading.Barrier) -> GpuReader:
-        """Every GPU's first window opens before any other read, so that they all close together."""
-        try:
-            return GpuReader(index, self._plan, partial(self._report_xid, index))
-        finally:
-            with suppress(threading.BrokenBarrierError):
-                opened.wait()
-
     def _report_xid(self, index: int, code: int) -> None:
         self._send(XidSeen(index, code, time.time()))
 
 
-def main(answers: int, starting: threading.Thread | None = None) -> None:
+def main(answers: int, early: EarlyStart | None = None) -> None:
     requests, output = os.fdopen(0, "rb"), os.fdopen(answers, "wb")
 
     def send(message: Hello | Reply | XidSeen) -> None:
@@ -99,12 +92,16 @@ def main(answers: int, starting: threading.Thread | None = None) -> None:
         output.flush()
 
     def greet() -> None:
-        if starting:
-            starting.join()
-        send(Hello(*open_driver()))
+        watchdog = threading.Timer(HUNG_SECONDS, send, [STUCK])
+        if early:
+            early.join()
+            watchdog.start()
+        hello = Hello(*open_driver())
+        watchdog.cancel()
+        send(hello)
 
     try:
-        crew = Crew(pickle.load(requests), send)
+        crew = Crew(pickle.load(requests), send, early.samples if early else {})
         threading.Thread(target=greet, daemon=True).start()
         while True:
             send(crew.answer(pickle.load(requests)))

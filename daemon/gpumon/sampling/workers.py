@@ -2,6 +2,7 @@
 
 import time
 
+from gpumon.sampling.head_start import HeadStart
 from gpumon.sampling.link import Link
 from gpumon.sampling.schedule import Plan
 
@@ -21,13 +22,13 @@ class Workers:
         now = time.monotonic()
         return sum(link.alive and now - when > ABANDONED_SECONDS for link, when in self._dismissed)
 
-    def spawn(self, fork: bool = False) -> Link | None:
+    def spawn(self, head_start: HeadStart | None = None) -> Link | None:
         """None while too many are stuck: each one more would only get stuck too."""
         self._dismissed = [(link, when) for link, when in self._dismissed if link.alive]
         if self.abandoned >= MOST_ABANDONED:
             return None
         self.starts += 1
-        return Link(self._plan, fork)
+        return Link(self._plan, head_start)
 
     def dismiss(self, link: Link) -> None:
         link.kill()

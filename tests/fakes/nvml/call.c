@@ -44,6 +44,7 @@ static nvmlReturn_t play_fault(unsigned slot) {
         switch (number(fault, 0)) {
         case HANG: await_change(1); break;
         case HANG_FOREVER: unlock_table(); for (;;) pause();
+        case DEADLOCK: for (;;) pause(); /* with the lock that all calls need */
         case LOST: return NVML_ERROR_GPU_IS_LOST;
         case FORBIDDEN: return NVML_ERROR_NO_PERMISSION;
         case SEGFAULT: *(volatile int *)(uintptr_t)slot = 0; abort();

@@ -18,7 +18,7 @@ typedef unsigned long long ull;
 
 /* table.py writes these. A slot is a GPU, a MIG instance or the system; a handle is its slot's number. */
 enum { SYSTEM, COSTS };
-enum { WELL, HANG, HANG_FOREVER, LOST, SEGFAULT, FORBIDDEN };
+enum { WELL, HANG, HANG_FOREVER, LOST, SEGFAULT, FORBIDDEN, DEADLOCK };
 typedef struct { uint64_t number; double per_second, since; uint32_t text, length; } Cell;
 typedef struct { uint32_t slot; char key[60]; uint32_t error, type, count, cells; } Entry;
 #define SLOT(device) ((unsigned)(uintptr_t)(device))

@@ -61,7 +61,7 @@ class FakeGpu:
     values: dict
     processes: list[FakeProcess] = field(default_factory=list)
     mig: list["FakeGpu"] = field(default_factory=list)
-    fault: str | None = None  # "hang", "hang-forever", "lost", "segfault" or "forbidden"
+    fault: str | None = None  # "hang", "hang-forever", "deadlock", "lost", "segfault" or "forbidden"
     identity: str = ""  # handles follow this, so they outlive any edit of the values
 
     def __post_init__(self):

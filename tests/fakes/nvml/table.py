@@ -9,7 +9,7 @@ from tests.fakes.nvml.costs import NANOSECONDS
 from tests.fakes.nvml.scenario import Error, Rising
 
 SYSTEM, COSTS, FIRST_DEVICE, MAX_SLOTS = 0, 1, 2, 1024
-FAULTS = [None, "hang", "hang-forever", "lost", "segfault", "forbidden"]
+FAULTS = [None, "hang", "hang-forever", "lost", "segfault", "forbidden", "deadlock"]
 LISTS = {
     "compute": "ComputeRunningProcesses",
     "graphics": "GraphicsRunningProcesses",

@@ -5,7 +5,7 @@ from gpumon.sampling.schedule import Plan
 class Unkillable:
     alive = True
 
-    def __init__(self, plan, fork):
+    def __init__(self, plan, head_start):
         pass
 
     def kill(self):
