@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 FirstSample = tuple[int, float]  # the address of a GPM sample, and when it was taken
 
-_OPENING_SECONDS = 0.1
+_OPENING_SECONDS = 0.1  # how long a slow GPU holds up the start; it then opens its window as usual
 _GPM_SUPPORT_VERSION = 1
 
 
@@ -40,15 +40,15 @@ class _Aside:
 
 
 class EarlyStart(_Aside):
-    """Starts NVML, which counts its starts, so that pynvml's is free. With `windows`, also opens GPM's."""
+    """Starts NVML, which counts its starts, so that pynvml's is free. With `gpm`, also samples GPM."""
 
-    def __init__(self, windows: bool) -> None:
+    def __init__(self, gpm: bool) -> None:
         self.samples: dict[int, FirstSample] = {}  # by GPU
-        super().__init__(self._start, windows)
+        super().__init__(self._start, gpm)
 
-    def _start(self, windows: bool) -> None:
+    def _start(self, gpm: bool) -> None:
         nvml, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
-        if nvml.nvmlInitWithFlags(0) or not windows or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
+        if nvml.nvmlInitWithFlags(0) or not gpm or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
             return
         openings = [_Aside(self._open_window, nvml, index) for index in range(count.value)]
         deadline = time.monotonic() + _OPENING_SECONDS

@@ -76,7 +76,7 @@ def _be_child(requests: int, answers: int) -> NoReturn:
         gc.disable()  # imports make many objects and no garbage
         from gpumon.nvml.early import EarlyStart
 
-        early = EarlyStart(windows=False)
+        early = EarlyStart(gpm=False)
         from gpumon.sampling.answering import answer_requests
 
         early.join()

@@ -5,7 +5,8 @@ Keep its own imports light.
 
 import os
 
-_UNDISTURBED_SECONDS = 0.03  # an import holds the GIL for milliseconds after each call to the driver
+# The imports wait this long for the early calls, each of which would else queue behind them for the GIL.
+_UNDISTURBED_SECONDS = 0.03
 
 
 class HeadStart:
@@ -55,7 +56,7 @@ def _be_worker(stdin: int, stdout: int) -> None:
     answers = take_stdout()
     from gpumon.nvml.early import EarlyStart
 
-    early = EarlyStart(windows=True)
+    early = EarlyStart(gpm=True)
     early.join(_UNDISTURBED_SECONDS)
     from gpumon.sampling.worker import main
 

@@ -84,28 +84,34 @@ class Crew:
         self._send(XidSeen(index, code, time.time()))
 
 
+def _greet(send: Callable[[Hello], None], early: EarlyStart | None) -> None:
+    watchdog = threading.Timer(HUNG_SECONDS, send, [STUCK])
+    if early:
+        early.join()
+        watchdog.start()
+    hello = Hello(*open_driver())
+    if early:
+        watchdog.cancel()
+        watchdog.join()  # STUCK must never follow the greeting
+    send(hello)
+
+
 def main(answers: int, early: EarlyStart | None = None) -> None:
     requests, output = os.fdopen(0, "rb"), os.fdopen(answers, "wb")
 
     def send(message: Hello | Reply | XidSeen) -> None:
-        output.write(pickle.dumps(message))  # a buffered file's own lock keeps each message whole
-        output.flush()
-
-    def greet() -> None:
-        watchdog = threading.Timer(HUNG_SECONDS, send, [STUCK])
-        if early:
-            early.join()
-            watchdog.start()
-        hello = Hello(*open_driver())
-        watchdog.cancel()
-        send(hello)
+        try:
+            output.write(pickle.dumps(message))  # a buffered file's own lock keeps each message whole
+            output.flush()
+        except BrokenPipeError:  # in any thread
+            os._exit(0)
 
     try:
         crew = Crew(pickle.load(requests), send, early.samples if early else {})
-        threading.Thread(target=greet, daemon=True).start()
+        threading.Thread(target=_greet, args=(send, early), daemon=True).start()
         while True:
             send(crew.answer(pickle.load(requests)))
-    except (EOFError, BrokenPipeError, KeyboardInterrupt):
+    except (EOFError, KeyboardInterrupt):
         os._exit(0)  # an orderly exit would wait for NVML, which may be hung
 
 
