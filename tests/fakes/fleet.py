@@ -24,6 +24,10 @@ def idle(gpu, used=0):
     return gpu
 
 
+def owners(daemon):
+    return {(each["user"], each["pod"]) for gpu in daemon.snapshot()["gpus"] for each in gpu["processes"]}
+
+
 @contextmanager
 def fleet(folder, cuda_fakes):
     with ExitStack() as stack:
@@ -72,4 +76,7 @@ def fleet(folder, cuda_fakes):
         eventually(lambda: ailing.snapshot()["gpus"][0]["xids"])
         with ailing.driver.edit() as scenario:
             scenario.gpus[1].fault = "lost"
+        # An id stands in for a name that is slow to come, and Prometheus would keep it.
+        named = {("alice", "train"), ("bob", "eval"), ("alice", "notebook"), ("bob", None)}
+        eventually(lambda: owners(daemons["pods"].ready()) == named)
         yield SimpleNamespace(daemons=daemons, job=job)
