@@ -14,6 +14,7 @@ from gpumon_cli.main import COMMANDS
 from gpumon_cli.service.core import Service
 from gpumon_exporters.api.access import Access
 from gpumon_exporters.api.app import create_app
+from gpumon_exporters.metrics.exposition import Exposition
 from gpumon_exporters.metrics.gpus import READING_METRICS
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "reference"
@@ -108,7 +109,7 @@ def metrics(service):
             for reading in readings
         ]
         yield section(f"Readings: {group}", table(("Reading", "Meaning", "Every", "Source"), rows))
-    others = [metric for metric in service.metrics if metric not in READING_METRICS]
+    others = [metric for metric in Exposition(service.metrics).metrics if metric not in READING_METRICS]
     rows = [(f"`{metric.name}`", metric.labels, metric.help) for metric in others]
     yield section("Other metrics", table(("Metric", "Labels", "Meaning"), rows))
 

@@ -1,5 +1,7 @@
 """The prometheus-client collector, and its output."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from gpumon_exporters.text import printable
 _EOF = "# EOF\n"
 
 Encoder = Callable[[Collector], bytes]
+
+log = logging.getLogger("gpumon")
 
 
 class SnapshotCollector(Collector):
@@ -41,7 +45,14 @@ class Exposition:
     """
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
-        self._metrics = metrics
+        self._errors: Counter[str] = Counter()
+        errors = Metric(
+            "gpumon_scrape_errors_total",
+            "Scrapes that lacked this family of metrics, because it could not be rendered.",
+            "family",
+            lambda _: [((("family", name),), count) for name, count in self._errors.items()],
+        )
+        self.metrics = (*metrics, errors)  # last, so that a scrape counts its own errors
         self._templates: dict[str, dict[str, _Template]] = {}
         # OpenMetrics has no way to write a counter without `_total`.
         self._text_only = any(metric.bare_counter for metric in metrics)
@@ -53,22 +64,34 @@ class Exposition:
         # Our names need no escaping, so all the versions of a format share their templates.
         templates = self._templates.setdefault("openmetrics" if openmetrics else "text", {})
         parts = []
-        for metric in self._metrics:
-            series = _present(metric, snapshot)
-            if not series:
-                templates.pop(metric.name, None)
-                continue
-            template = templates.get(metric.name)
-            if template is None or template.labels != list(series):
-                template = _Template(list(series), _blank(metric, snapshot, series, encoder))
-                templates[metric.name] = template
-            parts.append(template.text % tuple(series.values()))
+        for metric in self.metrics:
+            try:
+                parts.append(_render(metric, snapshot, templates, encoder))
+            except Exception:
+                self._errors[metric.name] += 1
+                if self._errors[metric.name] == 1:
+                    log.exception("%s can't be rendered; scrapes go on without it", metric.name)
         return ("".join(parts) + _EOF * openmetrics).encode(), content_type
 
 
+def _render(metric: Metric, snapshot: Snapshot, templates: dict[str, _Template], encoder: Encoder) -> str:
+    series = _present(metric, snapshot)
+    if not series:
+        templates.pop(metric.name, None)
+        return ""
+    template = templates.get(metric.name)
+    if template is None or template.labels != list(series):
+        template = templates[metric.name] = _Template(list(series), _blank(metric, snapshot, series, encoder))
+    return template.text % tuple(series.values())
+
+
 def _present(metric: Metric, snapshot: Snapshot) -> dict[Labels, float]:
-    """One value for each set of labels: a duplicate would fail the whole scrape."""
-    return {labels: value + 0 for labels, value in metric.series(snapshot) if value is not None}  # True is 1
+    """One plain number for each set of labels: anything else would fail the whole scrape."""
+    return {
+        labels: value + 0 if isinstance(value, int) else float(value)  # True is 1
+        for labels, value in metric.series(snapshot)
+        if value is not None
+    }
 
 
 def _family(metric: Metric, series: dict[Labels, float]) -> ClientMetric:

@@ -1,9 +1,12 @@
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.exposition import generate_latest
 
 from gpumon.model import Driver, Gpu, Process, Snapshot
 from gpumon_exporters.metrics.exposition import Exposition, SnapshotCollector
+from gpumon_exporters.metrics.family import Metric, single
 from gpumon_exporters.metrics.gpus import READING_METRICS, STATE_METRICS
 from gpumon_exporters.metrics.processes import PROCESS_METRICS
 from tests.harness import Metrics
@@ -35,3 +38,23 @@ def test_templates_give_what_the_client_library_gives_as_series_come_and_go(mome
         snapshot = Snapshot(0, "node", Driver("up"), (gpu,))
         expected = generate_latest(SnapshotCollector(METRICS, snapshot)).decode()
         assert Metrics(exposition.render(snapshot, "")[0].decode()).samples == Metrics(expected).samples
+
+
+def raising_midway(_):
+    yield (("gpu", 0),), 1
+    raise KeyError("gone")
+
+
+@pytest.mark.parametrize("accept", ["", "application/openmetrics-text; version=1.0.0"])
+@pytest.mark.parametrize("series", [raising_midway, single(lambda _: "hot"), lambda _: [(("no pair",), 1)]])
+def test_a_family_that_raises_is_left_out_counted_and_logged_once(series, accept, caplog):
+    good = [Metric(name, "Fine.", "", single(lambda _: np.float64(2.5))) for name in ("before", "after")]
+    exposition = Exposition([good[0], Metric("broken", "Raises.", "", series), good[1]])
+    for scrapes in (1, 2):
+        metrics = Metrics(exposition.render(Snapshot(0, "node", Driver("up")), accept)[0].decode())
+        assert [(each.name, each.labels, each.value) for each in metrics.samples] == [
+            ("before", {}, 2.5),
+            ("after", {}, 2.5),
+            ("gpumon_scrape_errors_total", {"family": "broken"}, scrapes),
+        ]
+    assert caplog.text.count("broken can't be rendered") == 1
