@@ -7,6 +7,8 @@ x-daemon: &daemon
   build: {context: .., dockerfile: deploy/Dockerfile}
   restart: unless-stopped
   ports: ["127.0.0.1:9490:9490"]
+  environment: &environment
+    GPUMON_ALLOWED_HOSTS: gpumon # Prometheus's name for it. Naming it turns the host check on.
   read_only: true
   tmpfs: [/tmp, /run/gpumon]
   cap_drop: [ALL]
@@ -30,14 +32,14 @@ services:
     <<: *daemon
     profiles: [demo]
     command: [serve, --demo]
-    environment: {NVIDIA_VISIBLE_DEVICES: void}
+    environment: {<<: *environment, NVIDIA_VISIBLE_DEVICES: void}
     networks:
       default: {aliases: [gpumon]}
 
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
-    ports: ["127.0.0.1:9090:9090"]
+    # Its port is not published: it checks no host name, so a web page could read it.
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
@@ -48,6 +50,7 @@ services:
     ports: ["127.0.0.1:3000:3000"]
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_SERVER_ENFORCE_DOMAIN: "true" # it answers only to localhost, against DNS rebinding
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/gpumon/gpumon-fleet.json
     volumes:
       - ../grafana/provisioning:/etc/grafana/provisioning:ro

@@ -10,7 +10,8 @@ def settings_of():
 
     def load(arguments, environment=None):
         assert arguments[0] == "serve"
-        args = serve.parser().parse_args(arguments[1:])
+        # The kubelet fills in this variable.
+        args = serve.parser().parse_args([each.replace("$(NODE_NAME)", "node7") for each in arguments[1:]])
         ours = {name for name in environment or {} if name.startswith("GPUMON_")}
         assert ours <= set(map(settings.variable_of, vars(args)))
         sections = settings.load(serve.SECTIONS, args, environment or {})

@@ -35,6 +35,7 @@ VARIANTS = {
         "settings": {"dcgm_names": 4.8, "expected-gpus": 8, "history": False, "idle_after": "10m"},
         "port": 9400,
         "listenHost": "[::]",
+        "allowedHosts": ["gpus.example.com"],
         "tracing": ON,
         "migMonitoring": ON,
         "priorityClassName": "system-node-critical",
@@ -198,3 +199,11 @@ def test_the_chart_ships_the_same_rules_and_dashboards(render):
     maps = [each for each in objects if each["kind"] == "ConfigMap"]
     assert [json.loads(text) for each in maps for text in each["data"].values()] == list(BOARDS.values())
     assert all(each["metadata"]["labels"]["grafana_dashboard"] == "1" for each in maps)
+
+
+def test_the_daemon_answers_to_its_names_in_the_cluster_and_to_those_added(render, settings_of):
+    usual, tuned = (settings_of(pod_of(render(each))[1]["args"]) for each in ("default", "tuned"))
+    service = one(render("default"), "Service")["metadata"]
+    full = f"{service['name']}.{service['namespace']}.svc.cluster.local"
+    assert {"node7", service["name"], full, f"*.{full}"} <= set(usual["allowed_hosts"])
+    assert tuned["allowed_hosts"] == (*usual["allowed_hosts"], "gpus.example.com")

@@ -16,12 +16,16 @@ def test_each_profile_has_one_daemon_that_prometheus_finds(profile, name, progra
     services = json.loads(subprocess.check_output([*command, "--format", "json"]))["services"]
     assert set(services) == {name, "prometheus", "grafana"}
     daemon = services[name]
-    chosen = settings_of(daemon["command"], dict(re.findall(r"(GPUMON_\w+)=(\S+)", DOCKERFILE)))
+    environment = dict(re.findall(r"(GPUMON_\w+)=(\S+)", DOCKERFILE)) | daemon["environment"]
+    chosen = settings_of(daemon["command"], environment)
+    assert chosen["allowed_hosts"] == ("gpumon",)
+    assert "ports" not in services["prometheus"]
+    assert services["grafana"]["environment"]["GF_SERVER_ENFORCE_DOMAIN"] == "true"
     assert (chosen["demo"], str(chosen["listen"])) == (profile == "demo", "0.0.0.0:9490")
     assert ("deploy" in daemon) == (daemon.get("pid") == "host") == (profile == "gpu")
     assert "gpumon" in (name, *(daemon["networks"]["default"] or {}).get("aliases", ()))
     for service in services.values():
-        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
         assert all(Path(it["source"]).exists() for it in service.get("volumes", ()) if it["type"] == "bind")
 
 

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import NamedTuple
 
 from gpumon.errors import InvalidInputError, UnavailableError
@@ -15,6 +16,7 @@ from gpumon_cli.service.core import Service
 from gpumon_cli.settings import setting
 from gpumon_exporters.api.access import Access
 from gpumon_exporters.api.app import create_app
+from gpumon_exporters.api.hosts import parse_allowed_hosts
 from gpumon_exporters.api.limits import Limits
 from gpumon_exporters.api.server import Server
 from gpumon_exporters.api.sockets import listen_tcp, listen_unix
@@ -45,6 +47,13 @@ class Settings:
 
     listen: Address = setting(
         Address("127.0.0.1", DEFAULT_PORT), "the address to serve on", address, "HOST:PORT"
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (),
+        "host names to answer to besides this machine's, such as a proxy's or *.example.com. "
+        "Names are checked on loopback, and on any address once this is set",
+        parse_allowed_hosts,
+        "NAMES",
     )
     socket: str | None = setting(
         None,
@@ -106,9 +115,18 @@ def _open_unix(chosen: str | None, cleanup: ExitStack) -> list[socket.socket]:
         return []
 
 
+def allowed_hosts(settings: Settings, listener: socket.socket) -> tuple[str, ...] | None:
+    """A listener beyond loopback is reached by names that it can't know, unless it is told them."""
+    bound = ip_address(listener.getsockname()[0])
+    if bound.is_loopback or settings.allowed_hosts:
+        return (settings.listen.host, *settings.allowed_hosts)
+    return None
+
+
 def serve(service: Service, settings: Settings, sockets: list[socket.socket]) -> None:
     """Samples and serves until SIGTERM or SIGINT."""
-    app = create_app(service.monitor, service.access, service.metrics, service.routers)
+    hosts = allowed_hosts(settings, sockets[0])
+    app = create_app(service.monitor, service.access, service.metrics, service.routers, hosts)
     tls = (settings.tls_cert_file, settings.tls_key_file) if settings.tls_cert_file else None
     limits = Limits(settings.max_connections, settings.client_timeout)
     service.broadcast.slots.most = limits.streams

@@ -11,6 +11,11 @@ runtimeClassName: nvidia
 port: 9490
 listenHost: 0.0.0.0 # "[::]" for IPv6
 
+# The daemon answers to IP addresses, localhost, and the names of its node, pod and Service. Add others here,
+# such as an Ingress's. ["*"] answers to any.
+allowedHosts: []
+clusterDomain: cluster.local
+
 # Any setting of `gpumon serve`, such as {dcgm_names: "4.8", expected_gpus: 8}.
 settings: {}
 

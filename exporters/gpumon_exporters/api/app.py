@@ -11,27 +11,42 @@ from gpumon.errors import GpumonError
 from gpumon.sampling.monitor import Monitor
 from gpumon.version import VERSION
 from gpumon_exporters.api.access import Access
+from gpumon_exporters.api.hosts import HostCheck
 from gpumon_exporters.api.landing import landing_page
-from gpumon_exporters.api.limits import SizeLimit
+from gpumon_exporters.api.limits import SizeLimit, UnsentLimit
+from gpumon_exporters.api.parameters import require_known_parameters
 from gpumon_exporters.api.probes import probes_router
 from gpumon_exporters.api.replies import error_reply, invalid_reply, refusals
+from gpumon_exporters.api.slots import RouteSlots
 from gpumon_exporters.metrics.exposition import Exposition
 from gpumon_exporters.metrics.family import Metric
 
 
 def create_app(
-    monitor: Monitor, access: Access, metrics: Sequence[Metric], routers: Iterable[APIRouter]
+    monitor: Monitor,
+    access: Access,
+    metrics: Sequence[Metric],
+    routers: Iterable[APIRouter],
+    allowed_hosts: Sequence[str] | None = None,
 ) -> FastAPI:
-    """`routers` go under /api/v1. The read token guards all but the probes."""
+    """`routers` go under /api/v1. The read token guards all but the probes.
+
+    With `allowed_hosts`, even none, only those names and the machine's own are answered.
+    """
     app = FastAPI(
         title="gpumon",
         version=VERSION,
         summary="The GPUs of one node, and the processes on them.",
         openapi_url=None,  # served below, behind the token; FastAPI's pages would load remote scripts
         generate_unique_id_function=lambda route: route.name,
+        dependencies=[Depends(require_known_parameters)],
+        responses=refusals(422),
         exception_handlers={GpumonError: error_reply, RequestValidationError: invalid_reply},
     )
+    app.add_middleware(UnsentLimit)
     app.add_middleware(GZipMiddleware, compresslevel=1)
+    if allowed_hosts is not None:
+        app.add_middleware(HostCheck, allowed_hosts)
     app.add_middleware(SizeLimit)
     guarded = APIRouter(dependencies=[Depends(access.require_reader)], responses=refusals(401, 403))
     exposition = Exposition(metrics)
@@ -51,8 +66,9 @@ def create_app(
     async def get_openapi() -> Response:
         return JSONResponse(app.openapi())
 
+    slots = Depends(RouteSlots(), scope="function")
     for router in routers:
-        guarded.include_router(router, prefix="/api/v1", responses=refusals(422))
+        guarded.include_router(router, prefix="/api/v1", dependencies=[slots], responses=refusals(429))
     app.include_router(guarded)
     app.include_router(probes_router(monitor))
     return app

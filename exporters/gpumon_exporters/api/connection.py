@@ -30,7 +30,7 @@ class Connection(H11Protocol):
         on_end: Callable[["Connection"], None],
     ) -> None:
         peer = peer_of(accepted)
-        super().__init__(config, state, {"peer": peer})  # each request has it as `scope["state"]`
+        super().__init__(config, state, {"peer": peer, "drop": self.drop})  # each request's `scope["state"]`
         self.origin = peer.uid if peer else host
         self._socket, self._patience, self._on_end = accepted, patience, on_end
         self._phase: Phase = "receiving"

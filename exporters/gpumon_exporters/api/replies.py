@@ -1,7 +1,5 @@
 """What the routes have in common: JSON replies, and errors with their status."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastapi import Request, Response
@@ -24,23 +22,6 @@ class Error(BaseModel):
     """Why a request was refused."""
 
     detail: str
-
-
-class Slots:
-    """Counts the long replies of one kind. For the event loop alone."""
-
-    def __init__(self, most: int, kind: str) -> None:
-        self.most, self._kind, self._taken = most, kind, 0
-
-    @contextmanager
-    def take(self) -> Iterator[None]:
-        if self._taken >= self.most:
-            raise errors.LimitError(f"this daemon serves at most {self.most} {self._kind} at once")
-        self._taken += 1
-        try:
-            yield
-        finally:
-            self._taken -= 1
 
 
 def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:

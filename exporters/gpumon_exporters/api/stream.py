@@ -1,17 +1,18 @@
 """Server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gpumon.model import Snapshot
 from gpumon.sampling.monitor import Monitor
 from gpumon_exporters.api.limits import Limits
-from gpumon_exporters.api.replies import Slots, refusals
+from gpumon_exporters.api.replies import refusals
+from gpumon_exporters.api.slots import Slots
 from gpumon_exporters.documents import to_json
 
 BACKLOG = 32  # messages that wait for one client; a slower one loses the oldest
@@ -35,10 +36,10 @@ class Broadcast:
         """Ends every stream, from the server's thread."""
         self._deliver(b"")
 
-    @contextmanager
-    def subscription(self) -> Iterator[asyncio.Queue[bytes]]:
+    @asynccontextmanager
+    async def subscription(self, request: Request) -> AsyncIterator[asyncio.Queue[bytes]]:
         queue: asyncio.Queue[bytes] = asyncio.Queue(BACKLOG)
-        with self.slots.take():
+        async with self.slots.take(request):
             self._loop = asyncio.get_running_loop()
             self._queues.add(queue)
             try:
@@ -61,7 +62,7 @@ class EventStream(StreamingResponse):
         self._broadcast, self._first = broadcast, first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._broadcast.subscription() as queue:
+        async with self._broadcast.subscription(Request(scope, receive)) as queue:
             self.body_iterator = _messages(_message("snapshot", self._first), queue)
             await super().__call__(scope, receive, send)
 

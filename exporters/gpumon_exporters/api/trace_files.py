@@ -3,15 +3,16 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fastapi import Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gpumon.errors import UnavailableError
-from gpumon_exporters.api.replies import Slots
+from gpumon_exporters.api.slots import Slots
 
 FILE_TYPE = "application/vnd.sqlite3"
 MOST_DOWNLOADS = 16
@@ -37,36 +38,31 @@ REPORTS = {
 
 class TraceFiles:
     def __init__(self) -> None:
-        self._downloads, self._reports = Slots(MOST_DOWNLOADS, "downloads"), Slots(MOST_REPORTS, "reports")
-        self._at_work = asyncio.Semaphore(_REPORTS_AT_WORK)
+        self._downloads = Slots(MOST_DOWNLOADS, "downloads")
+        self._reports = Slots(MOST_REPORTS, "reports", _REPORTS_AT_WORK)
 
     def download(self, path: Path) -> Response:
-        @asynccontextmanager
-        async def reply() -> AsyncIterator[Response]:
-            with self._downloads.take():
-                yield FileResponse(path, headers=_PRIVATE, media_type=FILE_TYPE, filename=path.name)
-
-        return _Holding(reply())
+        reply = FileResponse(path, headers=_PRIVATE, media_type=FILE_TYPE, filename=path.name)
+        return _Holding(self._downloads, nullcontext(reply))
 
     def report(self, kind: str, path: Path) -> Response:
         @asynccontextmanager
         async def reply() -> AsyncIterator[Response]:
-            with self._reports.take():
-                async with self._at_work, _reporter(kind, path) as pieces:
-                    yield StreamingResponse(pieces, headers=_PRIVATE, media_type=REPORTS[kind].media_type)
+            async with _reporter(kind, path) as pieces:
+                yield StreamingResponse(pieces, headers=_PRIVATE, media_type=REPORTS[kind].media_type)
 
-        return _Holding(reply())
+        return _Holding(self._reports, reply())
 
 
 class _Holding(Response):
-    """A reply that holds something until it is sent, or its client has gone."""
+    """A reply that holds a slot, and whatever makes it, until it is sent or its client has gone."""
 
-    def __init__(self, reply: AbstractAsyncContextManager[Response]) -> None:
+    def __init__(self, slots: Slots, reply: AbstractAsyncContextManager[Response]) -> None:
         super().__init__()
-        self._reply = reply
+        self._slots, self._reply = slots, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._reply as reply:
+        async with self._slots.take(Request(scope, receive)), self._reply as reply:
             await reply(scope, receive, send)
 
 

@@ -87,7 +87,7 @@ def test_a_reader_who_stalls_is_dropped_while_streams_and_idle_scrapers_stay(imp
 @pytest.mark.parametrize(
     ("sent", "expected"),
     [
-        (GET % (b"/metrics?" + b"x" * 15_000), 200),
+        (GET % (b"/api/v1/events?gpu=" + b"x" * 15_000), 200),
         (GET % (b"/metrics?" + b"x" * 17_000), 431),
         (b"GET /metrics HTTP/1.1\r\nEndless: " + b"x" * 17_000, 431),
         (POST % b"Content-Length: 1000000000", 413),

@@ -23,9 +23,20 @@ labels:
   {{- end }}
 {{- end }}
 
+{{/* `kubectl port-forward` puts the port on somebody's loopback, within a web page's reach. */}}
+{{- define "gpumon.allowedHosts" -}}
+{{- $service := printf "%s.%s" (include "gpumon.name" .) .Release.Namespace -}}
+{{- $domain := .Values.clusterDomain | default "cluster.local" -}}
+{{- $full := printf "%s.svc.%s" $service $domain -}}
+{{- $pods := printf "*.%s.pod.%s" .Release.Namespace $domain -}}
+{{- $own := list "$(NODE_NAME)" (include "gpumon.name" .) $service (printf "%s.svc" $service) $full -}}
+{{- concat $own (list (printf "*.%s.svc" $service) (printf "*.%s" $full) $pods) (.Values.allowedHosts | default list) | join "," -}}
+{{- end }}
+
 {{- define "gpumon.args" -}}
 - serve
 - {{ printf "--listen=%s:%d" .Values.listenHost (int .Values.port) | quote }}
+- {{ printf "--allowed-hosts=%s" (include "gpumon.allowedHosts" .) | quote }}
 - --state-dir=/var/lib/gpumon
 - --host-root=/host
 - --kubelet-socket={{ .Values.host.podResources | empty | ternary "none" "/var/lib/kubelet/pod-resources/kubelet.sock" }}
@@ -45,8 +56,8 @@ labels:
 {{- end }}
 {{- range $name, $value := .Values.settings }}
 {{- $flag := replace "_" "-" $name }}
-{{- if has $flag (list "tracing" "listen") }}
-{{- fail (printf "settings.%s: use the chart's own values (tracing.enabled, port, listenHost)" $name) }}
+{{- if has $flag (list "tracing" "listen" "allowed-hosts") }}
+{{- fail (printf "settings.%s: use the chart's own values (tracing.enabled, port, listenHost, allowedHosts)" $name) }}
 {{- else if kindIs "bool" $value }}
 - --{{ $value | ternary "" "no-" }}{{ $flag }}
 {{- else }}
