@@ -18,12 +18,14 @@ class Amounts:
     unknown_seconds: float = 0.0
     energy_joules: float = 0.0
     peak_memory_bytes: int | None = None
+    wasted_seconds: float = 0.0
 
     def add(self, later: "Amounts") -> None:
         self.gpu_seconds += later.gpu_seconds
         self.busy_seconds += later.busy_seconds
         self.idle_seconds += later.idle_seconds
         self.unknown_seconds += later.unknown_seconds
+        self.wasted_seconds += later.wasted_seconds
         self.energy_joules += later.energy_joules
         if later.peak_memory_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, later.peak_memory_bytes)
@@ -71,8 +73,13 @@ class Ledger:
                     amounts.unknown_seconds += held * seconds
                 elif idle:
                     amounts.idle_seconds += held * seconds
+                    amounts.wasted_seconds += held * seconds
                 else:
                     amounts.busy_seconds += busy * seconds
+                    if (
+                        account is not None
+                    ):  # beside an idle neighbour it can be busy for longer than it holds
+                        amounts.wasted_seconds += max(0.0, held - busy) * seconds
                 if memory is not None:
                     amounts.peak_memory_bytes = (amounts.peak_memory_bytes or 0) + memory
                 energy_shares.append((account, energy))
