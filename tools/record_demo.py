@@ -16,7 +16,7 @@ def anonymous(snapshot):
     """Without what identifies the machine."""
     gpu = snapshot.gpus[0]
     gpu = gpu._replace(uuid=UUID, readings={**gpu.readings, "serial": "1650000000001"})
-    return snapshot._replace(host="demo", gpus=(gpu,))
+    return snapshot._replace(host="demo", gpus=(gpu,), boot_id=None)
 
 
 def main():

@@ -30,8 +30,10 @@ class FakeHost:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(os.fsencode(text))
 
-    def process(self, pid, command=("python",), uid=1000, cgroup="/user.slice", born=50, **environment):
-        name = os.path.basename(command[0])[:15]
+    def process(
+        self, pid, command=("python",), uid=1000, cgroup="/user.slice", born=50, name=None, **environment
+    ):
+        name = (name or os.path.basename(command[0]))[:15]
         ticks = int(born * os.sysconf("SC_CLK_TCK"))
         self.write(f"proc/{pid}/status", f"Name:\t{name}\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
         self.write(f"proc/{pid}/cmdline", "".join(f"{word}\0" for word in command))

@@ -52,8 +52,8 @@ def process_table(snapshot: Snapshot, width: int, describe: Describe) -> list[Te
     """`describe` may give more than the name: the command, where it may be shown."""
 
     def running(process: Process) -> Cell:
-        started = process.start_timestamp_seconds
-        return None if started is None else age(snapshot.timestamp_seconds - started)
+        seconds = snapshot.age(process)
+        return None if seconds is None else age(seconds)
 
     columns: tuple[Column[Process], ...] = (
         Column("GPU", lambda process: str(process.gpu)),

@@ -131,7 +131,7 @@ class Feed:
         now, before, self._commands = time.monotonic(), self._commands, {}
         commands = {}
         for process in processes:
-            key = (process.pid, process.start_timestamp_seconds, process.name)
+            key = (*process.identity, process.name)
             command, due = before.get(key, (None, now))
             if now >= due:
                 command, due = command_line(process), now + _COMMAND_SECONDS

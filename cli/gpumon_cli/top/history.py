@@ -41,7 +41,7 @@ ALL = Unit()
 
 
 def identity(process: Process) -> Identity:
-    return Identity(process.pid, process.start_timestamp_seconds, Unit(process.gpu, process.gpu_instance))
+    return Identity(*process.identity, Unit(process.gpu, process.gpu_instance))
 
 
 def _mean(values: Sequence[float]) -> float:

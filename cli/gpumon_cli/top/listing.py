@@ -1,5 +1,6 @@
 """Which processes are listed, in which order and in which groups."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ ORDERS = {
     "Util": Order(lambda entry: entry.process.utilization_ratio, descending=True),
     "CPU": Order(lambda entry: entry.process.cpu_cores, descending=True),
     "RAM": Order(lambda entry: entry.process.resident_memory_bytes, descending=True),
-    "Time": Order(lambda entry: (start := entry.process.start_timestamp_seconds) and -start, descending=True),
+    "Time": Order(lambda entry: (start := entry.process.identity[1]) and -start, descending=True),
     "Command": Order(lambda entry: entry.command),
 }
 GROUPINGS: dict[str, Callable[[Process], str | None]] = {
@@ -85,6 +86,7 @@ def grouped(found: Sequence[Entry], by: str, column: str, inverted: bool, folded
 def _head(name: str, members: Sequence[Process]) -> Entry:
     # A process on several GPUs is listed on each, but has its CPU and RAM only once.
     distinct = {process.pid: process for process in members}.values()
+    oldest = min(members, key=lambda process: process.identity[1] or math.inf)
     totals = Process(
         pid=min(process.pid for process in members),
         gpu=min(process.gpu for process in members),
@@ -92,9 +94,8 @@ def _head(name: str, members: Sequence[Process]) -> Entry:
         utilization_ratio=_total(process.utilization_ratio for process in members),
         cpu_cores=_total(process.cpu_cores for process in distinct),
         resident_memory_bytes=_total(process.resident_memory_bytes for process in distinct),
-        start_timestamp_seconds=min(
-            filter(None, (process.start_timestamp_seconds for process in members)), default=None
-        ),
+        start_timestamp_seconds=oldest.start_timestamp_seconds,
+        start_uptime_seconds=oldest.start_uptime_seconds,
         user=_shared(process.user for process in members),
         pod=_shared(map(workload, members)),
     )

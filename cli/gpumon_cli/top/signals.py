@@ -8,6 +8,7 @@ import psutil
 
 from gpumon.errors import NotFoundError, NotPermittedError, UnavailableError
 from gpumon.model import Process
+from gpumon.owners.host import is_running
 from gpumon.trace.attach import linux
 
 SIGNALS = tuple(
@@ -25,7 +26,7 @@ def require_same(process: Process) -> psutil.Process:
         )
     try:
         local = psutil.Process(process.pid)
-        if round(local.create_time(), 2) == process.start_timestamp_seconds:
+        if is_running(process):
             return local
     except psutil.NoSuchProcess:
         pass

@@ -21,12 +21,13 @@ class Owner(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A process. A PID that is used again has another start time."""
+    """A process. Within one boot, its PID and `start_uptime_seconds` identify it."""
 
     owner: Owner
     pid: int
     start_timestamp_seconds: float | None
     name: str | None
+    start_uptime_seconds: float | None = None
 
 
 # Every moment is booked twice: to the owners and to nobody (None), and again to the owners' processes.
@@ -64,8 +65,7 @@ def shares_of(gpu: Gpu) -> Iterator[tuple[Account, Share]]:
             yield owner, Share(*share[:4], sum(memory) if memory else None)
             own = _among_processes(share, works[owner], size)
             for process, piece in zip(processes, own, strict=True):
-                run = Run(owner, process.pid, process.start_timestamp_seconds, process.name)
-                yield run, Share(*piece[:4], process.memory_used_bytes)
+                yield _run(owner, process), Share(*piece[:4], process.memory_used_bytes)
     if unheld > 1e-9:
         yield None, Share(unheld, unclaimed, False, unheld)
 
@@ -93,6 +93,12 @@ def _holders(part: Part) -> tuple[dict[Owner, list[Process]], bool]:
 
 def _owner(of: Process | Allocation) -> Owner:
     return Owner(of.user, of.container, of.pod, of.namespace, of.slurm_job)
+
+
+def _run(owner: Owner, process: Process) -> Run:
+    return Run(
+        owner, process.pid, process.start_timestamp_seconds, process.name, process.start_uptime_seconds
+    )
 
 
 def _together(works: Sequence[float | None]) -> float | None:

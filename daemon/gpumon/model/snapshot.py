@@ -34,7 +34,10 @@ class Process(NamedTuple):
     encoder_utilization_ratio: Annotated[float | None, "Its use of the video encoders."] = None
     decoder_utilization_ratio: Annotated[float | None, "Its use of the video decoders."] = None
     name: Annotated[str | None, "The program, without arguments; null if the PID is unresolved."] = None
-    start_timestamp_seconds: Annotated[float | None, "With the PID, this identifies it."] = None
+    start_timestamp_seconds: Annotated[float | None, "When it began, by the clock at first sight."] = None
+    start_uptime_seconds: Annotated[
+        float | None, "When it began, after boot. With the PID, this identifies it. Linux only."
+    ] = None
     cpu_seconds_total: Annotated[float | None, "CPU time that it has used."] = None
     cpu_cores: Annotated[float | None, "CPU cores that it keeps busy; at first sight, its life's mean."] = (
         None
@@ -46,6 +49,12 @@ class Process(NamedTuple):
     pod: str | None = None
     namespace: str | None = None
     slurm_job: str | None = None
+
+    @property
+    def identity(self) -> tuple[int, float | None]:
+        """The same for all of its life, whatever is done to the clock, and no other's in this boot."""
+        start = self.start_uptime_seconds
+        return self.pid, self.start_timestamp_seconds if start is None else start
 
 
 class MigInstance(NamedTuple):
@@ -64,6 +73,7 @@ class Xid(NamedTuple):
     code: int
     total: int
     last_timestamp_seconds: float
+    last_uptime_seconds: float | None = None
 
 
 class Gpu(NamedTuple):
@@ -86,6 +96,7 @@ class Gpu(NamedTuple):
     health: Health | None = None
     allocations: Annotated[tuple[Allocation, ...], "Who was given it."] = ()
     flags: Annotated[tuple[str, ...], "Signs of waste or misuse."] = ()
+    last_sample_uptime_seconds: float | None = None
 
 
 class Driver(NamedTuple):
@@ -106,10 +117,19 @@ class Snapshot(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     health: Annotated[Health | None, "The node's own problems, and its worst GPU's status."] = None
     demo: Annotated[bool, "True for a recording."] = False
+    uptime_seconds: Annotated[float | None, "Time since boot, which setting the clock does not move."] = None
+    boot_id: Annotated[str | None, "The kernel's id of this boot. Linux only."] = None
 
     @property
     def processes(self) -> tuple[Process, ...]:
         return tuple(process for gpu in self.gpus for process in gpu.processes)
+
+    def age(self, process: Process) -> float | None:
+        """The seconds for which the process has run."""
+        if self.uptime_seconds is not None and process.start_uptime_seconds is not None:
+            return self.uptime_seconds - process.start_uptime_seconds
+        started = process.start_timestamp_seconds
+        return None if started is None else self.timestamp_seconds - started
 
     def gpu(self, identifier: str | int) -> Gpu:
         """The GPU with this index, UUID, serial or bus id."""

@@ -1,5 +1,6 @@
 """Reads the keys that a query names into a record: plain values, and lists of further records."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from gpumon.fields.sources import Absent
 from gpumon.nvml.details import DetailedDevice
 from gpumon.nvml.mig import find_instances
 from gpumon.nvml.processes import list_processes, match_shares, read_shares
+from gpumon.owners.titles import program_path
 
 Record = dict[str, Any]
 
@@ -64,7 +66,9 @@ def _processes(device: DetailedDevice, _: str, query: _Query) -> list[Record]:
     records = [process._asdict() for process in processes]
     for record in records:
         with suppress(Absent):
-            record["name"] = device.call("ProcessName", record["pid"]) or None
+            title = device.call("ProcessName", record["pid"])
+            # On Linux the driver gives the process's first argument, which is its title if it set one.
+            record["name"] = (program_path(title) if title and sys.platform == "linux" else title) or None
     if "use" in query.within("processes"):
         with suppress(Absent):
             shares = match_shares(processes, read_shares(device, query.seconds), {p.pid for p in processes})

@@ -43,17 +43,17 @@ def _idle_holders(gpu: Gpu, part: Part) -> Iterator[tuple[str, Hashable]]:
         yield "allocated_but_idle", allocation
     for process in part.processes:
         if process.memory_used_bytes and not is_mps_server(process.name):
-            yield "holds_memory_but_idle", (process.pid, process.start_timestamp_seconds)
+            yield "holds_memory_but_idle", process.identity
 
 
 def _trespasses(process: Process, part: Part, schedulers: Sequence[Grants]) -> bool:
     """An answer from before the process began proves nothing about it."""
-    started = (process.start_timestamp_seconds or 0) + 1  # boot time is known only to the second
+    started = (process.start_uptime_seconds or 0) + 0.01  # the kernel rounds it down to a tick
     return (
         is_identified(process)
         and not is_mps_server(process.name)
         and not any(belongs_to(process, given) for given in part.allocations)
-        and all(started < (grants.timestamp_seconds or 0) for grants in schedulers)
+        and all(started < (grants.uptime_seconds or 0) for grants in schedulers)
         and not any(belongs_to(process, given) for grants in schedulers for given in grants.unclear)
         and _is_judged(process, schedulers)
     )

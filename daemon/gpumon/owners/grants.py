@@ -11,10 +11,10 @@ _OLD_MIG = re.compile(r"MIG-(GPU-[^/]+)/(\d+)/\d+")  # drivers before 470
 
 
 class Grants(NamedTuple):
-    """One scheduler's answer. With no `timestamp_seconds` it is absent, or did not answer."""
+    """One scheduler's answer. With no `uptime_seconds` it is absent, or did not answer."""
 
     scheduler: Literal["kubelet", "slurm"]
-    timestamp_seconds: float | None = None
+    uptime_seconds: float | None = None
     devices: tuple[tuple[str, Allocation], ...] = ()
     unclear: tuple[Allocation, ...] = ()  # workloads that may have been given a GPU that we can't name
     job_numbers: Mapping[str, str] = {}  # by SLUID

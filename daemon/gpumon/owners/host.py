@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from gpumon import clock
 from gpumon.model import Process, Snapshot
 from gpumon.owners.cgroups import Placement, parse_cgroups
 from gpumon.owners.procfs import Details, Procfs
@@ -25,25 +26,35 @@ def sees_host_pids(procfs: str = "/proc") -> bool:
 
 def command_line(process: Process, procfs: str = "/proc") -> str | None:
     """The command with its arguments. These hold secrets, which is why no snapshot has them."""
-    table = _open_table(procfs)
     with suppress(OSError):
-        arguments = table.arguments(process.pid)
-        if round(table.boot_time() + table.birth(process.pid), 2) == process.start_timestamp_seconds:
+        arguments = _open_table(procfs).arguments(process.pid)
+        if is_running(process, procfs):
             return " ".join(arguments) or None
     return None
+
+
+def is_running(process: Process, procfs: str = "/proc") -> bool:
+    """Whether its PID still belongs to the process that the snapshot described."""
+    table = _open_table(procfs)
+    try:
+        timestamp, uptime = table.start(table.birth(process.pid))
+    except OSError:
+        return False
+    return process.identity[1] == (timestamp if process.start_uptime_seconds is None else uptime)
 
 
 class HostProcess:
     """One process's life. `facts` holds fields of `Process`, and is empty while the PID is unresolved."""
 
-    def __init__(self, birth: float, started: float) -> None:
-        self.birth, self._started = birth, started
+    def __init__(self, birth: float, start: tuple[float, float | None], age: float) -> None:
+        self.birth, self._start = birth, start
+        self.details: Details | None = None
         self.facts: dict[str, Any] = {}
         self.placement = Placement()
         self.mark: object = None
         self.due = 0.0
         self._cgroups, self._cpu_seconds = "", 0.0
-        self._read_at = time.monotonic() - max(time.time() - started, 0.01)
+        self._read_at = time.monotonic() - max(age, 0.01)
 
     def update(self, details: Details, now: float) -> None:
         # Its name, user and cgroup can all change: by exec, by dropping root, by being adopted.
@@ -51,9 +62,11 @@ class HostProcess:
             self._cgroups, self.placement = details.cgroups, parse_cgroups(details.cgroups)
         cores = max(0, details.cpu_seconds - self._cpu_seconds) / max(now - self._read_at, 0.01)
         self._cpu_seconds, self._read_at = details.cpu_seconds, now
+        self.details = details
         self.facts = {
             "name": details.name,
-            "start_timestamp_seconds": self._started,
+            "start_timestamp_seconds": self._start[0],
+            "start_uptime_seconds": self._start[1],
             "uid": details.uid,
             "user": details.user,
             "resident_memory_bytes": details.resident_bytes,
@@ -72,7 +85,7 @@ class HostProcesses:
 
     def resolve(self, snapshot: Snapshot) -> dict[int, HostProcess]:
         listed = {
-            process.pid: gpu.last_sample_timestamp_seconds or snapshot.timestamp_seconds
+            process.pid: gpu.last_sample_uptime_seconds or clock.uptime()
             for gpu in snapshot.gpus
             for process in gpu.processes
         }
@@ -87,16 +100,16 @@ class HostProcesses:
             mark = table.mark(pid)
             if known is None:
                 birth = table.birth(pid)
-                if table.born_after(birth, listed_at):
+                if clock.uptime() - listed_at > (age := table.age(birth)):
                     return None
-                known = HostProcess(birth, round(table.boot_time() + birth, 2))
+                known = HostProcess(birth, table.start(birth), age)
             elif mark != known.mark and table.birth(pid) != known.birth:
                 return None
             known.mark = mark
             if now >= known.due:
                 known.due = now + _REFRESH_SECONDS
                 if known.facts or self._trust_pids or table.maps_driver(pid):
-                    known.update(table.details(pid, known.facts.get("name", "")), now)
+                    known.update(table.details(pid, known.details), now)
                 if table.mark(pid) != mark:
                     return None
         except OSError:

@@ -6,6 +6,7 @@ import time
 from functools import cache
 from typing import Any
 
+from gpumon import clock
 from gpumon.model import Allocation
 from gpumon.owners.grants import Grants
 
@@ -41,7 +42,7 @@ class Kubelet:
         except ImportError:
             self._report("it takes gpumon's `kubernetes` extra, which is not installed")
         except FileNotFoundError:
-            if self._last[0].timestamp_seconds:
+            if self._last[0].uptime_seconds:
                 self._report("it is gone")
         except OSError as error:
             self._report(error.strerror or str(error))
@@ -56,7 +57,7 @@ class Kubelet:
             "grpc.default_authority": "localhost",  # Go's server refuses a path there
             "grpc.use_local_subchannel_pool": 1,  # a shared one would back off for minutes after a restart
         }
-        parse, asked = _reply_type().FromString, time.time()
+        parse, asked = _reply_type().FromString, clock.uptime()
         try:
             with grpc.insecure_channel(f"unix:{self._socket}", list(options.items())) as channel:
                 call = channel.unary_unary("/v1.PodResourcesLister/List", response_deserializer=parse)

@@ -1,11 +1,13 @@
 """The process table where there is no procfs."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
 from gpumon.owners.procfs import Details
+from gpumon.owners.titles import LONGEST_NAME
 
 
 class PortableTable:
@@ -18,16 +20,18 @@ class PortableTable:
     def mark(self, pid: int) -> object:
         return self.birth(pid)
 
-    def boot_time(self) -> float:
-        return 0
+    def age(self, birth: float) -> float:
+        return time.time() - birth
 
-    def born_after(self, birth: float, moment: float) -> bool:
-        return birth > moment
+    def start(self, birth: float) -> tuple[float, float | None]:
+        """These systems note the Unix time as a process begins, and never change it."""
+        return round(birth, 2), None
 
-    def details(self, pid: int, known_name: str = "") -> Details:
+    def details(self, pid: int, before: Details | None = None) -> Details:
         with _process(pid) as process, process.oneshot():
-            cpu = sum(process.cpu_times()[:2])
-            return Details(process.name(), cpu, process.memory_info().rss, None, process.username())
+            # Here the name is the program's file, which the process can't retitle.
+            name, cpu = process.name()[:LONGEST_NAME], sum(process.cpu_times()[:2])
+            return Details(name, cpu, process.memory_info().rss, None, process.username())
 
     def arguments(self, pid: int) -> list[str]:
         with _process(pid) as process:

@@ -6,6 +6,9 @@ import time
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpumon import clock
+from gpumon.owners.titles import program_name, program_path
+
 _DRIVER_MAPPINGS = ("/dev/nvidia", "/libcuda.so", "/libnvidia-gl")
 _KERNEL_NAME_LENGTH = 15
 
@@ -17,6 +20,7 @@ class Details(NamedTuple):
     uid: int | None
     user: str | None = None  # where there are no uids
     cgroups: str = ""
+    kernel_name: str = ""  # the start of the title, from which `name` came
 
 
 class Procfs:
@@ -28,34 +32,29 @@ class Procfs:
 
     def birth(self, pid: int) -> float:
         """Seconds after boot. With the PID it identifies the process, whatever is done to the clock."""
-        return int(self._stat(pid)[1][19]) * self._tick
+        return round(int(self._stat(pid)[1][19]) * self._tick, 2)
 
     def mark(self, pid: int) -> object:
         """Far cheaper than `birth`. It differs for another process, and now and then for the same one."""
         return os.stat(f"{self._root}/{pid}/stat").st_ino
 
-    def boot_time(self) -> float:
-        """In whole seconds, as `ps` and psutil have it."""
-        return _boot_time(self._root, int(_exact_boot_time()))
+    def age(self, birth: float) -> float:
+        return clock.uptime() - birth
 
-    def born_after(self, birth: float, moment: float) -> bool:
-        whole, exact = self.boot_time(), _exact_boot_time()
-        return birth + (exact if int(exact) == whole else whole) > moment
+    def start(self, birth: float) -> tuple[float, float | None]:
+        """As Unix time and as uptime. The first counts from a whole second, as `ps` and psutil do."""
+        return round(_boot_time(self._root, int(time.time() - clock.uptime())) + birth, 2), birth
 
-    def details(self, pid: int, known_name: str = "") -> Details:
-        name, fields = self._stat(pid)
-        if len(name.encode()) >= _KERNEL_NAME_LENGTH:
-            # Reading the arguments takes the process's memory lock, which a stuck one may hold for good.
-            program = known_name if known_name.startswith(name) else os.path.basename(self.arguments(pid)[0])
-            if program.startswith(name):
-                name = program.split(" ")[0]
-        name = name.partition(" -")[0]  # a title that the process set may go on with its arguments
+    def details(self, pid: int, before: Details | None = None) -> Details:
+        kernel_name, fields = self._stat(pid)
+        # Reading the arguments takes the process's memory lock, which a stuck one may hold for good.
+        name = before.name if before and before.kernel_name == kernel_name else self._name(pid, kernel_name)
         try:
             cgroups = read(f"{self._root}/{pid}/cgroup")
         except FileNotFoundError:  # a kernel without cgroups
             cgroups = ""
         cpu = (int(fields[11]) + int(fields[12])) * self._tick
-        return Details(name, cpu, int(fields[21]) * self._page, self.uid(pid), None, cgroups)
+        return Details(name, cpu, int(fields[21]) * self._page, self.uid(pid), None, cgroups, kernel_name)
 
     def uid(self, pid: int) -> int:
         return int(_read_start(f"{self._root}/{pid}/status").partition("\nUid:")[2].split(None, 1)[0])
@@ -71,16 +70,21 @@ class Procfs:
         mappings = read(f"{self._root}/{pid}/maps")
         return any(path in mappings for path in _DRIVER_MAPPINGS)
 
+    def _name(self, pid: int, kernel_name: str) -> str:
+        """The kernel keeps 15 bytes of a name. The rest is at the start of the arguments."""
+        if len(kernel_name.encode()) >= _KERNEL_NAME_LENGTH and program_path(kernel_name) == kernel_name:
+            title = _read_start(f"{self._root}/{pid}/cmdline").partition("\0")[0]
+            for whole in (title, os.path.basename(title)):
+                if whole.startswith(kernel_name):
+                    return program_name(whole)
+        return program_name(kernel_name)
+
     def _stat(self, pid: int) -> tuple[str, list[str]]:
         head, _, rest = _read_start(f"{self._root}/{pid}/stat").rpartition(") ")
         fields = rest.split(" ", 22)
         if len(fields) < 22:
             raise ProcessLookupError(pid)
         return head.partition("(")[2], fields
-
-
-def _exact_boot_time() -> float:
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 @lru_cache(maxsize=1)

@@ -6,12 +6,12 @@ show is the environment that Slurm gave each task, so that names the devices. It
 
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from glob import escape, glob
 
+from gpumon import clock
 from gpumon.model import Allocation
 from gpumon.owners.cgroups import place
 from gpumon.owners.grants import Grants
@@ -39,7 +39,7 @@ class Slurm:
         self._jobs: dict[str, _Job] = {}  # a job keeps its GPUs between its steps
 
     def grants(self) -> Grants:
-        asked, present, jobs = time.time(), False, {}
+        asked, present, jobs = clock.uptime(), False, {}
         for hierarchy, tree_pattern, job_pattern in _TREES:
             root = os.path.join(self._cgroupfs, hierarchy).rstrip("/")
             for tree in glob(f"{escape(root)}/{tree_pattern}"):

@@ -46,7 +46,7 @@ class Owners:
         now = time.monotonic()
         deadline = now + self._patience
         answers = (lookups.get([None], now + self._patience / 2)[None] for lookups in self._schedulers)
-        schedulers = [grants for grants in answers if grants and grants.timestamp_seconds]
+        schedulers = [grants for grants in answers if grants and grants.uptime_seconds]
         job_uids = {job: uid for grants in schedulers for job, uid in grants.job_uids.items()}
         uids = {process.facts["uid"] for process in known.values()} | {*job_uids.values()}
         found = self._users.get(uids - {None}, deadline)

@@ -33,7 +33,8 @@ class XidSeen(NamedTuple):
 
     gpu: int
     code: int
-    when: float
+    timestamp: float
+    uptime: float
 
 
 class Reply(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from gpumon import clock
 from gpumon.fields import GROUP_OF, READINGS, Cadence, Reading
 from gpumon.fields.sources import Absent
 from gpumon.model import Absence, Gpu, MigInstance, Process, Value
@@ -139,6 +140,7 @@ class GpuReader:
             absent=self._own.absent | absent,
             processes=processes,
             mig=tuple(instances),
+            last_sample_uptime_seconds=clock.uptime(),
         )
 
     def _start_over(self, first: FirstSample | None = None) -> None:

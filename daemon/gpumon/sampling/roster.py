@@ -13,8 +13,16 @@ def withheld(gpu: Gpu, down: Down) -> Gpu:
         name: gpu.readings.get(name) if reading.unit.type is str and reading.cadence == "once" else None
         for name, reading in READINGS.items()
     }
-    last_sample = gpu.last_sample_timestamp_seconds
-    return Gpu(gpu.index, gpu.uuid, facts, down.state, down.reason, last_sample, xids=gpu.xids)
+    return Gpu(
+        gpu.index,
+        gpu.uuid,
+        facts,
+        down.state,
+        down.reason,
+        gpu.last_sample_timestamp_seconds,
+        xids=gpu.xids,
+        last_sample_uptime_seconds=gpu.last_sample_uptime_seconds,
+    )
 
 
 class Roster:
@@ -40,10 +48,10 @@ class Roster:
         self._gone.pop(result.uuid or "", None)
         self._listed[index] = result
 
-    def record_xid(self, index: int, code: int, when: float) -> None:
+    def record_xid(self, index: int, code: int, timestamp: float, uptime: float) -> None:
         if gpu := self._listed.get(index):
             xids = self._xids.setdefault(gpu.uuid, {})
-            xids[code] = Xid(code, xids[code].total + 1 if code in xids else 1, when)
+            xids[code] = Xid(code, xids[code].total + 1 if code in xids else 1, timestamp, uptime)
 
     def renumber(self) -> None:
         """The driver lists other GPUs than before, so an index no longer says which GPU is meant."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection
 from typing import Self
 
+from gpumon import clock
 from gpumon.errors import UnavailableError
 from gpumon.model import Driver, Snapshot
 from gpumon.sampling import HUNG_SECONDS, START_SECONDS
@@ -50,7 +51,7 @@ class Supervisor:
         self._ticker = Ticker(interval)
         self._gpu_folder = os.path.join(procfs, "driver/nvidia/gpus")
         self._kernel_gpus = self._list_kernel_gpus()
-        self._host = _host_name()
+        self._host, self._boot_id = _host_name(), clock.boot_id(procfs)
         self._driver = _STARTING
         self._hello: Hello | None = None
         self._roster = Roster()
@@ -89,7 +90,8 @@ class Supervisor:
                 self._acquiring = False
                 self._roster.forget_gone()
             self._quarantine.look_out(self._ready and self._roster.misses_gpus)
-            return Snapshot(time.time(), self._host, self._driver, self._roster.gpus())
+            snapshot = Snapshot(time.time(), self._host, self._driver, self._roster.gpus())
+            return snapshot._replace(uptime_seconds=clock.uptime(), boot_id=self._boot_id)
 
     def release(self) -> None:
         """Ends every worker, so that a GPU can be reset or the driver unloaded."""

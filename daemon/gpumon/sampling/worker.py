@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from gpumon import clock
 from gpumon.model import Gpu
 from gpumon.nvml.device import GpuDown
 from gpumon.nvml.driver import open_driver
@@ -81,7 +82,7 @@ class Crew:
             self._results.put((index, result, tally))
 
     def _report_xid(self, index: int, code: int) -> None:
-        self._send(XidSeen(index, code, time.time()))
+        self._send(XidSeen(index, code, time.time(), clock.uptime()))
 
 
 def _greet(send: Callable[[Hello], None], early: EarlyStart | None) -> None:

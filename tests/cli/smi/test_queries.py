@@ -160,15 +160,19 @@ def test_our_own_fields_give_sm_activity_and_the_owner(driver, spawn):
 def test_hostile_names_break_no_line_no_xml_and_no_terminal(busy, smi):
     name = b'=a, "b" <c>&\n\x1b[2J\xff'
     with busy.edit() as scenario:
-        scenario.gpus[0].values["Name"] = scenario.values["SystemGetProcessName:638"] = name
+        scenario.gpus[0].values["Name"] = name
+        scenario.values["SystemGetProcessName:638"] = b'+"b"<c>\x1bc\xff:key=hunter2'
+    program = '+"b"<c>\ufffdc\ufffd'
     shown = '=a, "b" <c>&\ufffd\ufffd[2J\ufffd'
     cell = "'=a; 'b' <c>&\ufffd\ufffd[2J\ufffd"
-    assert smi("--query-compute-apps=name,gpu_name,pid", BARE).stdout == f"{cell}, {cell}, 638\n"
+    row = smi("--query-compute-apps=name,gpu_name,pid", BARE).stdout
+    assert row == f"'+'b'<c>\ufffdc\ufffd, {cell}, 638\n"
     log = ElementTree.fromstring(smi("-q", "-x").stdout)
-    assert log.findtext("gpu/product_name") == log.findtext(".//process_name") == shown
+    assert (log.findtext("gpu/product_name"), log.findtext(".//process_name")) == (shown, program)
     for query in ([], ["-L"], ["-q"], ["pmon", "-c", 1]):
         output = smi(*query).stdout
-        assert shown[:14] in output
+        assert (program if "pmon" in query else shown[:14]) in output
+        assert "hunter2" not in output
         assert "\x1b" not in output
 
 

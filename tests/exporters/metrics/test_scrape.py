@@ -16,7 +16,7 @@ from tests.harness import eventually
 def node(tmp_path, spawn):
     gpus = [h100_nvlink(0), h100_mig(1), rtx2080(2), t4(3), gb10(4)]
     gpus[2].values["Name"] = b'odd "name" \\ 100% \n \xff 0.0'
-    wide = spawn("--password=hunter2", name=b'a"\n\xff\x1b[2J').pid
+    wide = spawn("--password=hunter2", name=b'a"\\\xff\x1bc').pid
     for gpu in (gpus[0], gpus[2]):
         gpu.processes.append(FakeProcess(wide, sm=30))
     gpus[1].processes.append(FakeProcess(spawn().pid, gpu_instance=2))
@@ -71,7 +71,7 @@ def test_labels_follow_the_conventions_and_keep_names_as_text(node, serve):
         if sample.name.startswith(("gpumon_gpu_", "gpumon_mig_")):
             assert {"gpu", "uuid"} <= set(sample.labels)
     assert metrics.value("gpumon_gpu_info", gpu=2, model='odd "name" \\ 100% \ufffd \ufffd 0.0') == 1
-    assert metrics.value("gpumon_process_info", gpu=0, process='a"\ufffd\ufffd\ufffd[2J') == 1
+    assert metrics.value("gpumon_process_info", gpu=0, process='a"\\\ufffd\ufffdc') == 1
     assert len(metrics.find("gpumon_process_info")) == 3
     assert len(metrics.find("gpumon_process_resident_memory_bytes")) == 2
 

@@ -7,9 +7,7 @@ from tests.fakes.host import gpu, instance
 
 GIVEN = (Allocation(pod="a", namespace="ml"),)
 KUBELET = Grants("kubelet", 1000.0)
-HOLDER = Process(
-    7, 0, memory_used_bytes=2**30, utilization_ratio=0.0, name="python", start_timestamp_seconds=5
-)
+HOLDER = Process(7, 0, memory_used_bytes=2**30, utilization_ratio=0.0, name="python", start_uptime_seconds=5)
 UNKNOWN = HOLDER._replace(utilization_ratio=None)
 MINE = HOLDER._replace(pod="a", namespace="ml")
 STRANGER = MINE._replace(pod="b")
@@ -62,7 +60,7 @@ def test_idleness_must_last_and_work_or_a_new_holder_starts_it_over():
         (HOLDER, GIVEN, [KUBELET], True),
         (STRANGER, (), [], False),
         (STRANGER, (), [Grants("slurm", 1000.0)], False),
-        (STRANGER._replace(start_timestamp_seconds=1001), (), [KUBELET], False),
+        (STRANGER._replace(start_uptime_seconds=1001), (), [KUBELET], False),
         (STRANGER._replace(namespace=None), GIVEN, [KUBELET], False),
         (Process(7, 0), GIVEN, [KUBELET], False),
         (MINE, (), [KUBELET._replace(unclear=GIVEN)], False),

@@ -4,6 +4,7 @@ import time
 import psutil
 import pytest
 
+from gpumon import clock
 from gpumon.model import Process
 from gpumon.owners import host as host_module
 from gpumon.owners.host import HostProcesses, command_line
@@ -40,7 +41,11 @@ def test_psutil_stands_in_where_there_is_no_procfs(spawn, monkeypatch):
         (["/opt/a-rather-long-program-name", "--key=1"], "a-rather-long-program-name"),
         (["trainer --password=hunter2"], "trainer"),
         (["job --key=abc"], "job"),
-        (["a) S (b"], "a) S (b"),
+        (["a) S (b"], "a)"),
+        (["serve:model=m,api_key=hunter2"], "serve"),
+        (["model-server-for-chat:key=hunter2"], "model-server-for-chat"),
+        (["VLLM::Worker_TP0"], "VLLM::Worker_TP0"),
+        (["x" * 100_000], "x" * 64),
         (["caf\udce9"], "caf\ufffd"),
     ],
 )
@@ -84,10 +89,24 @@ def test_a_reused_pid_never_has_the_other_owner(host):
 
 
 def test_a_process_born_after_the_driver_listed_its_pid_is_not_the_one_listed(host, spawn):
-    host.process(7, born=time.time() - BOOT + 60)
+    host.process(7, born=clock.uptime() + 60)
     assert describe(Owners(host.paths), 7)[0].name is None
-    listed = time.time() - 0.05
-    assert HostProcesses().resolve(snapshot(gpu(Process(spawn().pid, 0)), at=listed)) == {}
+    listed = clock.uptime() - 0.05
+    card = gpu(Process(spawn().pid, 0), last_sample_uptime_seconds=listed)
+    assert HostProcesses().resolve(snapshot(card)) == {}
+
+
+@pytest.mark.parametrize("step", [2, -2, 365 * 86400, -3600])
+def test_a_process_stays_one_process_when_the_clock_steps(host, monkeypatch, step):
+    host.process(7, ["python", "train.py"])
+    owners, wall = Owners(host.paths, patience=30), time.time
+    (before,) = describe(owners, 7)
+    monkeypatch.setattr(time, "time", lambda: wall() + step)
+    host.write("proc/stat", f"btime {BOOT + step}\n")
+    (after,), (restarted,) = describe(owners, 7), describe(Owners(host.paths, patience=30), 7)
+    assert command_line(after, host.paths.procfs) == "python train.py"
+    assert before.identity == after.identity == restarted.identity == (7, 50)
+    assert snapshot()._replace(uptime_seconds=80).age(after) == 30
 
 
 def test_in_a_container_a_host_pid_does_not_take_a_local_name(host, monkeypatch):

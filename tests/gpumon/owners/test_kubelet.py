@@ -78,7 +78,7 @@ def test_allocations_outlast_a_restart_but_not_a_long_silence(kubelet, monkeypat
     assert given(client) == before == [("GPU-0", None, "a")]
     with monkeypatch.context() as patch:
         patch.setattr(kubelet_module, "TRUSTED_SECONDS", 0)
-        assert client.grants().timestamp_seconds is None
+        assert client.grants().uptime_seconds is None
     assert caplog.text.count("can't read pod allocations") == 1
     kubelet.pods = [pod("b", "GPU-0")]
     kubelet.start()

@@ -29,7 +29,7 @@ def _graph_height(room: int) -> int:
 def process_page(state: State, width: int, height: int) -> list[Line]:
     process = state.subject
     assert process
-    running, started = state.listed(process), process.start_timestamp_seconds
+    running, seconds = state.listed(process), state.snapshot.age(process)
     places = [unit_name(identity(each).unit) for each in state.snapshot.processes if each.pid == process.pid]
     here = unit_name(identity(process).unit)
     command = (running and state.commands.get(process.pid)) or process.name or "(unresolved)"
@@ -41,8 +41,8 @@ def process_page(state: State, width: int, height: int) -> list[Line]:
         ("Container", process.container),
         ("Type", ", ".join(process.kinds)),
         ("Also on", running and ", ".join(place for place in places if place != here)),
-        ("Started", stamp(started) if started else None),
-        ("Running", age(state.snapshot.timestamp_seconds - started) if started and running else None),
+        ("Started", None if seconds is None else stamp(state.snapshot.timestamp_seconds - seconds)),
+        ("Running", age(seconds) if seconds is not None and running else None),
         ("CPU time", None if process.cpu_seconds_total is None else age(process.cpu_seconds_total)),
     )
     lines = [

@@ -41,11 +41,10 @@ def _gpu(process: Process) -> str:
 
 def _columns(state: State) -> list[Column[Entry]]:
     def running(entry: Entry) -> Cell:
-        started = entry.process.start_timestamp_seconds
-        if started is None:
+        seconds = state.snapshot.age(entry.process)
+        if seconds is None:
             return None
         # Ticking seconds would redraw every line at every reading.
-        seconds = state.snapshot.timestamp_seconds - started
         return "<1m" if seconds < 60 else f"{seconds // 60:.0f}m" if seconds < 3600 else age(seconds)
 
     def command(entry: Entry) -> Cell:

@@ -1,0 +1,20 @@
+"""The boot's own clock. Identities and durations come from it, because the wall clock can be set."""
+
+import sys
+import time
+
+
+def uptime() -> float:
+    """Seconds since the machine started, on the clock by which Linux gives a process's start."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
+
+
+def boot_id(procfs: str = "/proc") -> str | None:
+    """Tells one boot's uptimes from another's. None where the system gives no such id."""
+    try:
+        with open(f"{procfs}/sys/kernel/random/boot_id", "rb") as file:
+            return file.read().decode().strip() or None
+    except OSError:
+        return None
