@@ -147,7 +147,7 @@ def _read(database: sqlite3.Connection) -> Trace:
         builder.notes.append("The recording was not finished: the last record ends the window.")
     # Attaching and detaching take time, in which nothing could be recorded: that is not idle time.
     began, ended = database.execute(
-        "SELECT min(start_ns), iif(count(end_ns) = count(start_ns), max(end_ns), NULL) FROM processes"
+        "SELECT min(start_ns), CASE WHEN count(end_ns) = count(start_ns) THEN max(end_ns) END FROM processes"
     ).fetchone()
     return builder.finish(
         source="gpumon",
@@ -166,7 +166,12 @@ def _read_records(
     on_gpu = table.lane == _STREAM
     lane_columns = table.lane.split()
     # CUPTI gives a time of zero to a record that it could not complete.
-    wanted = ["iif(start_ns>0,start_ns,-1)", "end_ns-start_ns", table.correlation, table.bytes]
+    wanted = [
+        "CASE WHEN start_ns>0 THEN start_ns ELSE -1 END",
+        "end_ns-start_ns",
+        table.correlation,
+        table.bytes,
+    ]
 
     def lane(pid: int, *place: int) -> int:
         return builder.lanes[Lane(pid, place[0] if on_gpu else None, place[-1])]

@@ -1,5 +1,8 @@
 """The rules, against traces that tests/gpu/report recorded on a real GPU."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from gpumon.trace.analysis.advice import advise
@@ -23,3 +26,14 @@ def test_occupancy_equals_cudas():
 
 def test_kernel_totals_equal_the_pytorch_profilers():
     recorded.check_profiler_totals(REAL)
+
+
+def test_every_record_of_each_version_1_trace_is_read():
+    tables = ("kernels", "copies", "memsets", "graphs", "calls", "syncs", "ranges")
+    paths = sorted(REAL.glob("*.gpumon"))
+    assert paths
+    for path in paths:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            stored = sum(database.execute(f"SELECT count(*) FROM {each}").fetchone()[0] for each in tables)
+        trace = load(path)
+        assert len(trace.gpu) + len(trace.cpu) == stored, path.name
