@@ -23,6 +23,19 @@ def serve(tmp_path):
 
 
 @pytest.fixture
+def small_disk(tmp_path):
+    """A folder that is a file system of 1 MiB. Mounting it takes root."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=1m", "none", folder], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
 def spawn(tmp_path):
     """Starts idle processes for the fake driver to list. Each maps a libcuda, as a real one would."""
     processes = []

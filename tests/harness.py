@@ -1,10 +1,12 @@
 """Runs the real command and the real daemon."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +27,17 @@ def run_gpumon(*args, env=None, command=GPUMON, **options):
     return subprocess.run(
         [*command, *map(str, args)], env=env, capture_output=True, text=True, timeout=60, **options
     )
+
+
+def fill_disk(folder):
+    with open(folder / "filler", "ab", buffering=0) as filler, suppress(OSError):
+        while filler.write(bytes(4096)):
+            pass
+
+
+def contents(folder):
+    """Every file in a folder, hidden or not."""
+    return {name: (folder / name).read_bytes() for name in os.listdir(folder)}
 
 
 class Metrics:

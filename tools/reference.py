@@ -24,7 +24,8 @@ COMMANDS_INTRO = """# Commands
 
 Exit codes are nvidia-smi's: 2 a bad flag, setting or file; 3 not available, or past a limit; 4 no permission;
 6 no such GPU or process; 9 the driver is not loaded; 12 no NVML library; 15 a GPU is lost or hung; 255
-anything else. Ctrl-C exits 0. `GPUMON_DEBUG=1` shows a traceback in place of the one-line message.
+anything else. Ctrl-C exits 130, except that it ends a loop, the daemon or a recording with 0.
+`GPUMON_DEBUG=1` shows a traceback in place of the one-line message.
 """
 SETTINGS_INTRO = """# Settings of `gpumon serve`
 

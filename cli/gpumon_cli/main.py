@@ -35,6 +35,7 @@ EXIT_CODES: dict[type[Exception], int] = {
     errors.LibraryNotFoundError: 12,
     errors.GpuLostError: 15,
 }
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 OTHER_ERROR = 255
 
 
@@ -46,7 +47,7 @@ def main() -> int:
         code = _run(sys.argv[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return 0
+        return INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -74,7 +75,11 @@ def _run(argv: list[str]) -> int:
     gc.enable()
     args = command.parser().parse_args(argv)
     args.head_start = head_start
-    code: int = command.run(args)
+    try:
+        code: int = command.run(args)
+    except KeyboardInterrupt:
+        # It is how a loop is meant to end. Anything else has not done what it was asked.
+        return 0 if name == "serve" or getattr(args, "interval", None) else INTERRUPTED
     gc.freeze()
     return code
 

@@ -1,19 +1,32 @@
 """Where a command prints."""
 
+import argparse
+import io
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
-from gpumon.errors import InvalidInputError
 from gpumon_exporters.text import printable
 
 
-def open_output(path: str | None) -> AbstractContextManager[TextIO]:
-    """The file of `-f`, emptied, or else stdout."""
-    try:
-        return nullcontext(sys.stdout) if path is None else open(path, "w", encoding="utf-8")
-    except OSError as error:
-        raise InvalidInputError(f"can't write {path}: {error.strerror}") from None
+@contextmanager
+def open_output(args: argparse.Namespace) -> Iterator[TextIO]:
+    """The file of `-f`, or else stdout. A loop's file is a log, and any other appears once it is whole."""
+    if args.filename is None:
+        yield sys.stdout
+        return
+    from pathlib import Path
+
+    from gpumon_cli.destination import Destination
+    from gpumon_cli.files import user_path
+
+    inputs = map(user_path, filter(None, (args.token_file, args.ca_file)))
+    with (
+        Destination(Path(args.filename), inputs).open(log=bool(args.interval)) as file,
+        io.TextIOWrapper(file, encoding="utf-8", errors="replace") as text,
+    ):
+        yield text
 
 
 def line_width() -> int:

@@ -2,8 +2,12 @@ import csv
 import gzip
 import io
 import json
+import os
+import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -12,6 +16,7 @@ from gpumon_cli import demo
 from gpumon_cli.commands import report
 from gpumon_cli.trace.display import print_summary
 from tests.gpumon.trace.analysis.traces import training
+from tests.harness import GPUMON, contents, eventually, fill_disk, run_gpumon
 
 
 @pytest.fixture
@@ -141,3 +146,66 @@ def test_the_summary_after_a_recording_is_short_and_points_to_the_rest(trace, ca
     text = capsys.readouterr().out
     assert "[gpu-gaps]" in text and f"gpumon report {trace} --html" in text
     assert "PyTorch:" not in text
+
+
+PYTORCH = gzip.decompress(demo.TRACE.read_bytes())
+TRACES = {
+    "rank0.json.gz": demo.TRACE.read_bytes(),
+    "cut.json.gz": demo.TRACE.read_bytes()[:2000],
+    "rank0.json": PYTORCH,
+    "wide.html": PYTORCH[:5000].decode().encode("utf-16"),
+    "events.json": b'[{"name": "kernel", "ph": "X", "ts": 1, "dur": 2}]',
+    "nsys.sqlite": b"SQLite format 3\0" + bytes(500),
+    "host.xplane.pb": b"\n\x85\x01\x08\x01\x12\r/device:GPU:0",
+    "run.nsys-rep": b"",
+}
+
+
+@pytest.mark.parametrize("flag", ["--html", "--chrome"])
+@pytest.mark.parametrize("name", TRACES)
+def test_an_output_replaces_no_trace_of_any_format(run, tmp_path, flag, name):
+    (tmp_path / name).write_bytes(TRACES[name])
+    with pytest.raises(InvalidInputError, match="trace"):
+        run(flag, tmp_path / name, demo.TRACE)
+    assert contents(tmp_path) == {name: TRACES[name]}
+
+
+def test_an_output_replaces_an_earlier_one_of_its_kind(run, trace, tmp_path):
+    page, export = tmp_path / "page.html", tmp_path / "out.json.gz"
+    run("--demo", "--html", page, "--chrome", export)
+    run(trace, "--html", page, "--chrome", export)
+    assert "run.gpumon" in page.read_text() and b"softmax" in gzip.decompress(export.read_bytes())
+    with pytest.raises(InvalidInputError, match="holds a trace"):
+        run(trace, "--html", export)
+
+
+@pytest.mark.parametrize("redirected", [False, True], ids=["pipe", "file"])
+def test_an_output_may_be_the_standard_output(trace, tmp_path, redirected):
+    command = ["sh", "-c", '"$@" >> out; cat out' if redirected else '"$@"', "sh", *GPUMON]
+    done = run_gpumon("report", trace, "--chrome", "/dev/stdout", command=command, cwd=tmp_path)
+    assert '"traceEvents"' in done.stdout and "[gpu-gaps]" in done.stdout
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_export_leaves_no_file_and_fails(trace, tmp_path, ending):
+    with closing(sqlite3.connect(trace)) as database, database:
+        for _ in range(13):  # so that the export takes a while
+            database.execute(
+                "INSERT INTO kernels (pid, start_ns, end_ns, device, name) SELECT pid, start_ns + later, "
+                "end_ns + later, device, name FROM kernels, (SELECT count(*) * 2500000 AS later FROM kernels)"
+            )
+    (folder := tmp_path / "out").mkdir()
+    with subprocess.Popen([*GPUMON, "report", trace, "--chrome", folder / "out.json"]) as process:
+        eventually(lambda: os.listdir(folder))
+        process.send_signal(ending)
+    assert (process.returncode, os.listdir(folder)) == (128 + ending, [])
+
+
+@pytest.mark.parametrize("flag", ["--html", "--chrome"])
+def test_a_full_disk_is_named_and_leaves_the_earlier_output(small_disk, flag):
+    (small_disk / "out").write_text("earlier")
+    fill_disk(small_disk)
+    before = contents(small_disk)
+    done = run_gpumon("report", "--demo", flag, "out", cwd=small_disk)
+    assert (done.returncode, done.stderr) == (3, "gpumon: can't write out: the disk is full\n")
+    assert contents(small_disk) == before

@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,10 +12,11 @@ from contextlib import suppress
 
 import pytest
 
+from gpumon_cli import demo
 from tests.fakes.nvml.driver import FakeDriver
 from tests.fakes.nvml.profiles import h100
 from tests.fakes.nvml.scenario import FakeProcess
-from tests.harness import GPUMON, eventually, read_json, run_gpumon
+from tests.harness import GPUMON, contents, eventually, fill_disk, read_json, run_gpumon
 
 STAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 COLOUR = re.compile(rb"\x1b\[(\d+;)*3\dm")
@@ -179,3 +181,43 @@ def test_the_console_imports_no_web_library(driver):
         "numpy",
         "prometheus_client",
     }
+
+
+@pytest.mark.parametrize("args", [[], ["--json"], ["-l"], ["-L"], ["-q"], ["dmon"]], ids=str)
+def test_a_file_replaces_no_trace(driver, tmp_path, args):
+    trace = shutil.copy(demo.TRACE, tmp_path / "rank0.json.gz")
+    done = run_gpumon(*args, "-f", trace, env=driver.env)
+    assert (done.returncode, trace.read_bytes()) == (2, demo.TRACE.read_bytes())
+
+
+def test_a_file_does_not_replace_the_token(driver, serve, tmp_path):
+    (token := tmp_path / "token").write_text("s3cret")
+    done = run_gpumon("--url", serve(env=driver.env).ready().url, "--token-file", token, "-f", token)
+    assert (done.returncode, token.read_text()) == (2, "s3cret")
+
+
+@pytest.mark.parametrize("args", [[], ["-q"]], ids=str)
+def test_a_full_disk_is_named_and_leaves_the_earlier_file(driver, small_disk, args):
+    (small_disk / "log").write_text("earlier")
+    fill_disk(small_disk)
+    done = run_gpumon(*args, "-f", "log", env=driver.env, cwd=small_disk)
+    assert (done.returncode, done.stderr) == (3, "gpumon: can't write log: the disk is full\n")
+    assert (contents(small_disk).keys(), (small_disk / "log").read_text()) == ({"log", "filler"}, "earlier")
+
+
+@pytest.mark.parametrize(
+    ("args", "code"),
+    [([], 130), (["-L"], 130), (["cluster"], 130), (["-l"], 0), (["dmon"], 0), (["cluster", "-l"], 0)],
+    ids=str,
+)
+def test_ctrl_c_is_a_failure_except_in_a_loop(args, code):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(30)
+        source = [
+            "--prometheus" if "cluster" in args else "--url",
+            f"http://127.0.0.1:{silent.getsockname()[1]}",
+        ]
+        with subprocess.Popen([*GPUMON, *args, *source], stderr=subprocess.PIPE) as process:
+            with silent, silent.accept()[0]:
+                process.send_signal(signal.SIGINT)
+            assert (process.stderr.read(), process.wait()) == (b"", code)

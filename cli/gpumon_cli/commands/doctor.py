@@ -57,7 +57,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Ctrl-C ends other commands with 0, which from here would say that the node is well.
+    # Ctrl-C ends it at once, without waiting for a driver that may be hung.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     policy = Policy(
         _setting(args, "expected_gpus", parse_gpu_count),

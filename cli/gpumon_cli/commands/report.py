@@ -4,6 +4,7 @@ import argparse
 import gzip
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from gpumon.trace.analysis.loading import load, select
 from gpumon.trace.analysis.summary import Summary, summarise
 from gpumon_cli import demo
 from gpumon_cli.arguments import Parser, positive_number, seconds_from_zero, whole_number, whole_numbers
+from gpumon_cli.destination import Destination, is_same_file
 from gpumon_cli.output import line_width
 from gpumon_exporters.report import chrome, data, page, terminal
 from gpumon_exporters.text import printable
@@ -100,7 +102,11 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.file) == args.demo:
         raise InvalidInputError("name one trace file, or pass --demo (see `gpumon report --help`)")
     path = args.file or demo.TRACE
-    _check_outputs([args.html, args.chrome], [path, args.compare])
+    if args.html and args.chrome and is_same_file(args.html, args.chrome):
+        raise InvalidInputError(f"{args.chrome} is already the other output; choose another name")
+    inputs = list(filter(None, (path, args.compare)))
+    html = args.html and Destination(args.html, inputs)
+    export = args.chrome and Destination(args.chrome, inputs, export=True)
     trace = select(load(path), args.pid, args.device, args.start, args.end)
     summary = summarise(trace)
     comparison = None
@@ -108,10 +114,10 @@ def run(args: argparse.Namespace) -> int:
         comparison = compare(summary, _baseline(args))
     title = "Demo, a recording of a real GPU" if args.demo else path.name
 
-    if args.html:
-        _write(args.html, [page.render(trace, title, comparison)])
-    if args.chrome:
-        _write(args.chrome, chrome.render(trace))
+    if html:
+        _write(html, [page.render(trace, title, comparison)])
+    if export:
+        _write(export, chrome.render(trace))
     if args.json:
         report = data.render_json(summary, advise(trace), comparison)
     elif args.csv:
@@ -141,21 +147,11 @@ def _baseline(args: argparse.Namespace) -> Summary:
         raise type(error)(f"{args.compare}: {error}") from error
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = dict.fromkeys(filter(None, inputs), "the trace being read")
-    for output in filter(None, outputs):
-        for other, role in taken.items():
-            if output.resolve() == other.resolve() or (
-                output.exists() and other.exists() and output.samefile(other)
-            ):
-                raise InvalidInputError(f"{output} is {role}; choose another name for the output")
-        if output.suffix == ".gpumon":
-            raise InvalidInputError(f"{output} is a trace's name; choose another for the output")
-        if output.is_dir() or not output.parent.is_dir():
-            raise InvalidInputError(f"{output}: an output must be a file in a folder that exists")
-        taken[output] = "already the other output"
-
-
-def _write(path: Path, pieces: Iterable[str]) -> None:
-    with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as file:
-        file.writelines(piece.encode() for piece in pieces)
+def _write(destination: Destination, pieces: Iterable[str]) -> None:
+    path = destination.path
+    with (
+        destination.open() as file,
+        gzip.GzipFile(path.name, "wb", 3, file) if path.suffix == ".gz" else nullcontext(file) as output,
+    ):
+        for piece in pieces:
+            output.write(piece.encode())

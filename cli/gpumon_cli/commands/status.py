@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
             cleanup.callback(loading.join)
         first = _first(source, args)
         # Only now, so that a command that fails at once leaves the file as it was.
-        output = cleanup.enter_context(open_output(args.filename))
+        output = cleanup.enter_context(open_output(args))
         show = _json_lines(args, output) if args.json else _tables(args, output, cleanup)
         for snapshot in chain([first], _later(source, first, args) if args.interval else ()):
             show(snapshot)

@@ -31,7 +31,7 @@ def print_answers(
     answers = itertools.chain([first], _later(reader, keys, args.interval) if args.interval else ())
     failed = ""
     # Only now, so that a command that fails at once leaves the file as it was.
-    with open_output(args.filename) as output:
+    with open_output(args) as output:
         output.write(header)
         for system, gpus in itertools.islice(answers, count):
             output.write(render(system, [system | gpu for gpu in gpus if gpu["state"] == "up"]))

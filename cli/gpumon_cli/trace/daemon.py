@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gpumon.draft import Draft
 from gpumon.errors import GpumonError, UnavailableError
 from gpumon.trace.options import Options
 from gpumon.trace.service.model import StoredTrace
@@ -60,14 +61,19 @@ class DaemonTrace:
         return Progress(self._stored.state, self._stored.recorded_seconds, tuple(processes))
 
     def download(self, path: Path) -> None:
-        """Raises why the trace failed, if it did."""
+        with Draft(path) as draft:
+            self.download_into(draft)
+
+    def download_into(self, draft: Draft) -> None:
+        """Keeps the draft. Raises why the trace failed, if it did."""
         if self._stored.state == "failed":
             self.delete()
             raise UnavailableError(self._stored.error or "the trace failed")
         try:
-            with path.open("wb") as file:
+            with draft.open() as file:
                 file.writelines(self._pieces())
-        except (GpumonError, OSError) as error:
+            draft.keep()
+        except GpumonError as error:
             raise UnavailableError(f"{error}; the daemon keeps the trace at {self._route}/file") from None
 
     def delete(self) -> None:
@@ -75,7 +81,6 @@ class DaemonTrace:
             self._client.fetch("DELETE", self._route)
 
     def _pieces(self) -> Iterator[bytes]:
-        """Apart from the writing, so that a full disk is not taken for a lost daemon."""
         with self._client.open("GET", f"{self._route}/file") as response:
             yield from iter(lambda: response.read(1 << 20), b"")
             if response.length:

@@ -3,9 +3,11 @@
 import signal
 import threading
 
+from gpumon.draft import Draft
 from gpumon.errors import InvalidInputError
-from gpumon.trace.draft import Draft
+from gpumon.trace.formats import COMPANIONS
 from gpumon_cli.client import Client
+from gpumon_cli.destination import unwinding_on_termination
 from gpumon_cli.trace.daemon import DaemonTrace
 from gpumon_cli.trace.display import conclude, follow
 from gpumon_cli.trace.request import Request
@@ -17,16 +19,15 @@ def trace_through(client: Client, request: Request) -> None:
         raise InvalidInputError("a daemon runs no commands: name processes with -p, or leave --url out")
     if request.options.cupti:
         raise InvalidInputError("a daemon loads no library that a client names: it has --trace-cupti")
-    draft = Draft(request.path, request.replace)  # first, so nothing is traced for a file that can't be made
-    try:
+    # The draft comes first, so that nothing is traced for a file that can't be made.
+    with (
+        unwinding_on_termination(),
+        Draft(request.path, replace=request.replace, companions=COMPANIONS) as draft,
+    ):
         interrupted = threading.Event()
         with handling([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], lambda _: interrupted.set()):
             trace = DaemonTrace(client, request.pids, request.options, interrupted)
             follow(trace, request)
-        trace.download(draft.written)
-        draft.keep()
-    except BaseException:
-        draft.discard()
-        raise
+        trace.download_into(draft)
     trace.delete()
     conclude(trace.progress(), request)

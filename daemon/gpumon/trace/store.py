@@ -1,7 +1,10 @@
 """Writes the trace file as records arrive."""
 
+import os
+import shutil
 import socket
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gpumon.draft import DISK_FULL, Draft, explained
 from gpumon.errors import LimitError, UnavailableError
-from gpumon.trace.draft import Draft
+from gpumon.trace.formats import COMPANIONS
 from gpumon.trace.options import KINDS
 from gpumon.trace.schema import APPLICATION_ID, FORMAT_VERSION, SCHEMA, Device
 from gpumon.trace.sink import Batch, Sink, Traced
@@ -20,10 +24,17 @@ from gpumon.version import VERSION
 # Many rows to a statement is about twice as fast. Old SQLite allows 999 parameters.
 _ROWS_PER_INSERT = 60
 _MAX_REMEMBERED_NAME_CHARACTERS = 32 << 20
+_PAGE_BYTES = 16384
+# A commit logs the last page of each table again, and closing the file takes one more commit.
+_SPARE_BYTES = 20 * _PAGE_BYTES
 
 
 class TraceFile(Sink):
-    """The file is removed if no process ever started recording."""
+    """The file is removed if no process ever started recording.
+
+    As the disk fills, the recording ends while there is still room to finish the file. One that the disk has
+    cut short replaces no other.
+    """
 
     def __init__(
         self, path: Path, kinds: frozenset[str], *, replace: bool = False, max_bytes: int | None = None
@@ -32,7 +43,8 @@ class TraceFile(Sink):
         self._max_bytes = max_bytes
         self._names: dict[str, int] = {}
         self._name_characters = 0
-        self._draft = Draft(path, replace, live=True)
+        self._failure: UnavailableError | None = None
+        self._draft = Draft(path, replace=replace, live=True, companions=COMPANIONS)
         self._database = sqlite3.connect(self._draft.written.absolute(), check_same_thread=False)
         try:
             self._create(kinds)
@@ -45,7 +57,7 @@ class TraceFile(Sink):
             # With a write-ahead log, a recorder that is killed leaves all that it had committed, and a
             # reader never holds it up.
             self._database.executescript(
-                f"PRAGMA synchronous = OFF; PRAGMA page_size = 16384; BEGIN; {SCHEMA}"
+                f"PRAGMA synchronous = OFF; PRAGMA page_size = {_PAGE_BYTES}; BEGIN; {SCHEMA}"
                 f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
                 "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256;"
             )
@@ -57,9 +69,32 @@ class TraceFile(Sink):
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
-        except sqlite3.Error as error:
-            raise UnavailableError(f"can't write {self.path}: {error}") from None
+            with explained(self.path):
+                try:
+                    yield
+                except sqlite3.Error as error:
+                    raise self._cause_of(error) from None
+        except UnavailableError as failure:
+            self._failure = self._failure or failure
+            raise
+
+    def _cause_of(self, error: sqlite3.Error) -> OSError:
+        """SQLite says only "disk I/O error" of a quota, and of some full disks. A write of our own tells."""
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return OSError(DISK_FULL)
+        written = self._draft.written
+        size = max(
+            (each.stat().st_size for each in (written, Path(f"{written}-wal")) if each.exists()), default=0
+        )
+        try:
+            with tempfile.TemporaryFile(dir=written.parent) as probe:
+                probe.seek(size)
+                probe.write(bytes(_SPARE_BYTES))
+                probe.flush()
+                os.fsync(probe.fileno())
+        except OSError as cause:
+            return cause
+        return OSError(str(error))
 
     def device(self, device: Device) -> None:
         row = astuple(device)
@@ -79,7 +114,8 @@ class TraceFile(Sink):
 
     def batch(self, batch: Batch) -> None:
         with self._writing():
-            self._require_room(batch)
+            new_names = sum(len(name.encode()) + 16 for name in batch.names if name not in self._names)
+            self._require_room(new_names + len(batch) * 8 * len(batch.columns))
             columns = {"pid": np.full(len(batch), batch.pid), **batch.columns}
             if "name" in columns:
                 columns["name"] = np.array([self._name_id(name) for name in batch.names])[columns["name"]]
@@ -91,15 +127,23 @@ class TraceFile(Sink):
             self._database.executemany(insert + ",".join([one] * _ROWS_PER_INSERT), groups.tolist())
             self._database.executemany(insert + one, rows[whole:].tolist())
 
-    def _require_room(self, batch: Batch) -> None:
-        if self._max_bytes is None:
-            return
-        (used,) = self._database.execute(
-            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        )
-        new_names = sum(len(name.encode()) + 16 for name in batch.names if name not in self._names)
-        if used[0] + new_names + len(batch) * 8 * len(batch.columns) > self._max_bytes:
+    def _require_room(self, more_bytes: int) -> None:
+        size = self._database.execute("PRAGMA page_count").fetchone()[0] * _PAGE_BYTES + more_bytes
+        if more_bytes and self._max_bytes is not None and size > self._max_bytes:
             raise LimitError(f"the trace reached its limit of {self._max_bytes:,} bytes")
+        if not self._fits_on_disk(size):
+            self._database.commit()
+            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not self._fits_on_disk(size):
+                raise OSError(DISK_FULL)
+
+    def _fits_on_disk(self, size: int) -> bool:
+        """A new page is written twice: to the log, and from there to the file."""
+        try:
+            disk, written = shutil.disk_usage(self._draft.written), self._draft.written.stat().st_size
+        except FileNotFoundError:  # it was moved or deleted as it grew
+            return True
+        return not disk.total or disk.free >= 2 * (size - written) + _SPARE_BYTES  # some state no size
 
     def _name_id(self, name: str) -> int:
         if name not in self._names:
@@ -120,19 +164,37 @@ class TraceFile(Sink):
     def flush(self) -> None:
         with self._writing():
             self._database.commit()
+            self._require_room(0)
 
     def close(self, processes: Sequence[Traced]) -> None:
         ends = [each.end_ns for each in processes if each.end_ns is not None]
-        # On a full disk these fail, and what was committed stays readable.
-        with suppress(UnavailableError, sqlite3.Error):
-            for process in processes:
-                self.process(process)
-            self._database.execute("UPDATE trace SET end_ns = ?", (max(ends, default=None),))
+        finished = False
+        with suppress(UnavailableError):
+            self._finish(processes, max(ends, default=None))
+            finished = True
+        self._database.close()
+        if not ends:
+            self._draft.discard()
+        elif self._failure and not self._draft.in_place:
+            self._draft.discard()
+            raise UnavailableError(f"{self._failure}, so that file is left as it was")
+        elif not finished:
+            raise UnavailableError(
+                f"{self._failure}; what was recorded can be read with its -wal file beside it"
+            )
+        else:
+            self._draft.keep()
+
+    def _finish(self, processes: Sequence[Traced], end_ns: int | None) -> None:
+        for process in processes:
+            self.process(process)
+        with self._writing():
+            self._database.execute("UPDATE trace SET end_ns = ?", (end_ns,))
             self._database.commit()
             self._database.execute("PRAGMA synchronous = NORMAL")
-            self._database.execute("PRAGMA journal_mode = DELETE")
-        self._database.close()
-        if ends:
-            self._draft.keep()
-        else:
-            self._draft.discard()
+            try:
+                self._database.execute("PRAGMA journal_mode = DELETE")
+            except sqlite3.OperationalError as error:
+                # A reader of the live file keeps the log open, and it stays whole with that beside it.
+                if not (self._draft.in_place and error.sqlite_errorname.startswith("SQLITE_BUSY")):
+                    raise

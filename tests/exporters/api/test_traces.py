@@ -217,7 +217,10 @@ def test_traces_and_their_owners_survive_a_daemon_that_is_killed(folder, driver,
         user = second.user(USER)
         trace = user.get(route).json()
         assert (trace["state"], trace["error"]) == ("done", "the daemon died as it recorded")
-        assert calls(user.get(f"{route}/summary"))["counted"] == 7
+        summary = user.get(f"{route}/summary")
+        assert calls(summary)["counted"] == 7
+        assert trace["processes"][0]["records"] == summary.json()["records"]
+        assert trace["recorded_seconds"] > 0
         assert "one user's limit of 1 MiB" in refusal(user.post("/traces", json={"pids": [target.pid]}))[1]
         if AS_USER:
             assert second.user(BOB).get(route).status_code == 404

@@ -1,17 +1,22 @@
 import os
 import shutil
 import sqlite3
+import tarfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from gpumon.errors import LimitError
+from gpumon.trace.analysis.loading import load
 from gpumon.trace.options import Caller, Options
 from gpumon.trace.service.model import Requester, StoredTrace, TracedProcess
 from gpumon.trace.service.shelf import Entry, Shelf
 from gpumon.trace.service.traces import MIB, TraceLimits, Traces
+from tests.gpumon.trace.analysis.traces import Writer
 
 TRACE = StoredTrace("a1", "done", "uid 7", 1.0, 5.0, ("kernels",), (TracedProcess(9, "job"),), 5.0, 1)
+VERSION_1 = Path(__file__).parents[3] / "data/traces/stored-version-1.tar.gz"
 ADMIN = Requester("admin", None)
 
 
@@ -58,3 +63,38 @@ def test_what_a_killed_recorder_left_in_its_log_is_in_the_file_served(shelf, tmp
     download = shutil.copy(reopened(shelf).file(TRACE.id, ADMIN), tmp_path / "download")
     with closing(sqlite3.connect(download)) as reader:
         assert reader.execute("SELECT n FROM t").fetchall() == [(42,)]
+
+
+def test_traces_stored_by_the_first_release_become_private_and_open_whole(tmp_path):
+    with tarfile.open(VERSION_1) as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "traces"
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    traces = Traces(folder, TraceLimits(10, 2, MIB, 100 * MIB), feed=None)
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    killed, finished = traces.all(Requester("owner", Caller(61001, 61001)))
+    assert (killed.error, finished.error) == ("the daemon died as it recorded", None)
+    for trace, records in ((killed, 300), (finished, 500)):
+        assert (trace.state, [each.records for each in trace.processes]) == ("done", [records])
+        assert len(load(traces.file(trace.id, ADMIN)).gpu) == records
+
+
+def test_a_note_is_private(shelf):
+    assert (shelf.folder / "a1.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_unfinished_trace_is_counted_again_while_its_recorder_writes(shelf):
+    unfinished, writer = TRACE._replace(id="b2", error="the daemon died"), Writer(shelf.path("b2"))
+    writer.database.commit()
+    writer.database.execute("PRAGMA journal_mode = WAL")
+    for expected in (2, 4):
+        writer.kernel(0, 10)
+        writer.copy(10, 10)
+        writer.database.commit()
+        assert {each.pid: each.records for each in shelf.measured(unfinished).processes} == {
+            9: 0,
+            100: expected,
+        }
+    writer.close()
