@@ -1,16 +1,19 @@
-"""A daemon's trace whose download is cut off."""
+"""A daemon's trace whose download is cut off or has no room, or whose token is at risk."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from gpumon.errors import NotPermittedError
 from gpumon.model import Process
 from gpumon.trace.service.model import StoredTrace
 from gpumon_cli.client import Client
+from gpumon_cli.commands import trace as command
 from gpumon_cli.top.tracing import Trace, record_through
+from gpumon_cli.trace import remote
 from gpumon_exporters.documents import to_json
-from tests.harness import eventually, run_gpumon
+from tests.harness import contents, eventually, fill_disk, run_gpumon
 
 KEPT = "was cut off; the daemon keeps the trace at /api/v1/traces/a1/file"
 
@@ -22,7 +25,7 @@ class CuttingOff(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.on_download()
-        self.reply(b"SQLite format 3\0", missing=1000)
+        self.reply(b"SQLite format 3\0", missing=self.server.missing)
 
     def do_DELETE(self):
         self.server.deleted = True
@@ -39,7 +42,7 @@ class CuttingOff(BaseHTTPRequestHandler):
 def server():
     with HTTPServer(("127.0.0.1", 0), CuttingOff) as server:
         server.deleted, server.url = False, f"127.0.0.1:{server.server_port}"
-        server.on_download = lambda: None
+        server.on_download, server.missing = lambda: None, 1000
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -66,3 +69,27 @@ def test_top_leaves_the_trace_with_the_daemon(server):
     eventually(lambda: not trace.running)
     trace.close()
     assert (KEPT in trace.error, server.deleted) == (True, False)
+
+
+def test_a_full_disk_is_named_and_both_traces_remain(server, small_disk):
+    (small_disk / "run.gpumon").write_text("an earlier trace")
+    fill_disk(small_disk)
+    before, server.missing = contents(small_disk), 0
+    done = run_gpumon("trace", "--url", server.url, "-p", 7, "-o", "run.gpumon", "--force", cwd=small_disk)
+    assert "can't write run.gpumon: the disk is full; the daemon keeps the trace" in done.stderr
+    assert (done.returncode, contents(small_disk), server.deleted) == (3, before, False)
+
+
+def test_only_plain_tcp_beyond_loopback_counts_as_in_the_clear():
+    """These addresses are only parsed."""
+    exposed = ["192.0.2.1", "http://192.0.2.1:9490", "[2001:db8::1]:9490"]
+    safe = ["https://192.0.2.1", "localhost", "http://[::1]:1", "0.0.0.0:9490", "unix:/run/a.sock"]
+    assert list(filter(remote.crosses_network_in_clear, exposed + safe)) == exposed
+
+
+def test_no_trace_is_asked_for_in_the_clear(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "crosses_network_in_clear", lambda url: url == server.url)
+    arguments = ["--url", server.url, "-p", "7", "-o", str(tmp_path / "run.gpumon")]
+    with pytest.raises(NotPermittedError, match="in the clear"):
+        command.run(command.parser().parse_args(arguments))
+    assert contents(tmp_path) == {}
