@@ -16,12 +16,11 @@ from gpumon.accounting.shares import Owner, Run
 from gpumon.history.batches import Batch, sample_of, store
 from gpumon.history.files import open_to_read, open_to_write
 from gpumon.history.schema import FILE_NAME, MEANS, ROLL_UPS
-from gpumon.history.series import read_history
+from gpumon.history.series import stream_history
 from gpumon.history.upkeep import Limits, tidy
 from gpumon.history.usage import read_usage
 from gpumon.model import Gpu
-from gpumon_exporters.api.history import history_json
-from gpumon_exporters.usage import usage_json
+from gpumon_exporters.usage import history_pieces, usage_json
 
 DAYS, GPUS, AT_ONCE, PROCESSES_A_JOB = 30, 8, 64, 4
 NOW = 1_800_000_000
@@ -31,7 +30,7 @@ QUERIES = {
     "usage by user": lambda db: usage_json(read_usage(db, START, NOW, "user")),
     "usage by job": lambda db: usage_json(read_usage(db, START, NOW, "job")),
     "usage by process": lambda db: usage_json(read_usage(db, START, NOW, "process")),
-    "history": lambda db: history_json(read_history(db, START, NOW)),
+    "history": lambda db: "".join(history_pieces(*stream_history(db, START, NOW))),
 }
 
 
@@ -61,7 +60,7 @@ def fill(path, processes):
                 for second in range(moment, moment + (length if length == 5 else 1))
                 for index in range(GPUS)
             ]
-            store(db, Batch(moment, samples, usage))
+            store(db, Batch(moment, samples, usage, [(moment - START, moment + length - START)], START))
         tidy(db, NOW, Limits())
 
 

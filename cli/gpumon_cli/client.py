@@ -79,20 +79,29 @@ class Client:
     def from_flags(cls, args: argparse.Namespace) -> Self:
         return cls(args.url, read_token(args.token_file), args.ca_file)
 
-    def get(self, record: type[T], path: str, timeout: float = TIMEOUT_SECONDS) -> T:
+    def get(
+        self, record: type[T], path: str, timeout: float = TIMEOUT_SECONDS, largest: int = LARGEST_REPLY_BYTES
+    ) -> T:
         """The named tuple that a route gives."""
         from gpumon_exporters.schema import from_json  # which loads pydantic
 
         try:
-            return from_json(record, self.fetch("GET", path, timeout=timeout))
+            return from_json(record, self.fetch("GET", path, timeout=timeout, largest=largest))
         except ValueError:
             raise errors.UnavailableError(f"{self.url} does not answer as a gpumon daemon does") from None
 
-    def fetch(self, method: str, path: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> bytes:
+    def fetch(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        timeout: float = TIMEOUT_SECONDS,
+        largest: int = LARGEST_REPLY_BYTES,
+    ) -> bytes:
         with self.open(method, path, body, timeout) as response:
-            content = response.read(LARGEST_REPLY_BYTES + 1)
-        if len(content) > LARGEST_REPLY_BYTES:
-            raise errors.LimitError(f"{self.url} sent a reply of over 64 MiB")
+            content = response.read(largest + 1)
+        if len(content) > largest:
+            raise errors.LimitError(f"{self.url} sent a reply of over {largest // 2**20} MiB")
         return content
 
     @contextmanager

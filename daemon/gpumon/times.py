@@ -41,6 +41,16 @@ class Duration(float):
         return f"{self / _UNITS[unit]:g}{unit}"
 
 
+def rough_duration(seconds: float) -> str:
+    """In its two largest units, such as `6d 23h`."""
+    rest, terms = round(seconds), list[str]()
+    for unit in "dhms":
+        count, rest = divmod(rest, _UNITS[unit])
+        if count or terms:
+            terms.append(f"{count}{unit}" if count else "")
+    return " ".join(terms[:2]).strip() or "0s"
+
+
 def parse_duration(text: str) -> Duration:
     """Such as `90s`, `1h30m` or `2 weeks`. Raises a ValueError that says what is wrong."""
     text = _tidy(text)

@@ -6,11 +6,14 @@ from typing import NamedTuple
 from rich.text import Text
 
 from gpumon.history.usage import By, Usage, UsageRow
+from gpumon.times import rough_duration
 from gpumon_cli.console import cells
 from gpumon_cli.console.layout import Cell, Column, table
 
 _JOULES_A_KWH = 3.6e6
 _WASTEFUL = 0.5  # of the time held
+_GAPS_NAMED = 3
+_CAUSES = {"not_recorded": "Not recorded", "damaged": "Rows lost to damage"}
 
 
 class Line(NamedTuple):
@@ -21,8 +24,10 @@ class Line(NamedTuple):
 def usage_lines(usage: Usage, width: int) -> list[Text]:
     span = f"from {_local(usage.since_timestamp_seconds)} to {_local(usage.until_timestamp_seconds)}"
     demo = " (demo: a recording)" if usage.demo else ""
+    notes = [Text(note, "dim") for note in coverage_notes(usage)]
     if not usage.total.gpu_seconds:
-        return [Text(f"No GPU time was recorded {span}{demo}.")]
+        damage = notes if any(gap.cause == "damaged" for gap in usage.gaps) else []
+        return [Text(f"No GPU time was recorded {span}{demo}."), *damage]
     lines = [Line(_name(row, usage.by), row) for row in usage.rows]
     if usage.unheld.gpu_seconds:
         lines.append(Line(Text("(not held)", "dim"), usage.unheld))
@@ -32,7 +37,30 @@ def usage_lines(usage: Usage, width: int) -> list[Text]:
         Text(f"GPU use {span}{demo}"),
         *table(_columns(usage), lines, width),
         *(more if usage.rows_left_out else ()),
+        *notes,
     ]
+
+
+def coverage_notes(usage: Usage) -> list[str]:
+    """The time that the figures cover, and its worst gaps. An older daemon says nothing of them."""
+    if usage.covered_seconds is None:
+        return []
+    length = rough_duration(usage.until_timestamp_seconds - usage.since_timestamp_seconds)
+    steps = (
+        f", in steps of up to {rough_duration(usage.resolution_seconds)}" if usage.resolution_seconds else ""
+    )
+    notes = [f"History covers {rough_duration(usage.covered_seconds)} of these {length}{steps}."]
+    worst = sorted(usage.gaps, key=lambda gap: (gap.cause != "damaged", -gap.seconds))[:_GAPS_NAMED]
+    for gap in sorted(worst):
+        notes.append(f"{_CAUSES[gap.cause]}: {rough_duration(gap.seconds)} from {_local(gap[0])}.")
+    if more := len(usage.gaps) + usage.gaps_left_out - len(worst):
+        notes.append(f"Gaps not named here: {more} (see --json).")
+    if unknown := usage.unheld.unknown_seconds:
+        notes.append(
+            f"For {rough_duration(unknown)} of GPU time the scheduler's allocations could not be read, "
+            "so jobs may have held GPUs that are shown as not held. `gpumon doctor` says why."
+        )
+    return notes
 
 
 def _columns(usage: Usage) -> list[Column[Line]]:
@@ -43,9 +71,13 @@ def _columns(usage: Usage) -> list[Column[Line]]:
     def hours(seconds: float) -> str:
         return f"{seconds / 3600:.{decimals}f}"
 
+    def wasted(line: Line) -> Cell:
+        if (seconds := line.row.wasted_seconds) is None:
+            return None
+        return Text(hours(seconds), "yellow" if seconds > _WASTEFUL * line.row.gpu_seconds else "")
+
     def idle(line: Line) -> Cell:
-        wasteful = line.row.idle_seconds > _WASTEFUL * line.row.gpu_seconds
-        return Text(hours(line.row.idle_seconds), "yellow" if wasteful else "")
+        return None if line.row.busy_ratio is None else hours(line.row.idle_seconds)
 
     def unknown(line: Line) -> Cell:
         return hours(line.row.unknown_seconds) if line.row.unknown_seconds else None
@@ -68,8 +100,9 @@ def _columns(usage: Usage) -> list[Column[Line]]:
         *([] if by == "user" else [user]),
         Column("GPU-hours", lambda line: hours(line.row.gpu_seconds)),
         Column("Busy", lambda line: cells.percent(line.row.busy_ratio)),
-        Column("Idle hours", idle),
-        Column("Unknown hours", unknown, 2),
+        Column("Wasted hours", wasted),
+        Column("Idle hours", idle, 2),
+        Column("Unknown hours", unknown, 1),
         Column("kWh", lambda line: f"{line.row.energy_joules / _JOULES_A_KWH:.{decimals}f}"),
         Column("Peak Mem", lambda line: cells.size(line.row.peak_memory_used_bytes), 4),
     ]

@@ -1,5 +1,6 @@
 """Accounts for each GPU's time and energy, and keeps readings, usage and events."""
 
+import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpumon.errors import NotFoundError, UnavailableError
-from gpumon.history.files import DamagedError, open_to_read
+from gpumon.history.eras import Moment
+from gpumon.history.files import DamagedError, make_private, open_to_read
 from gpumon.history.recorder import Recorder
+from gpumon.history.schema import FILE_NAME
 from gpumon.history.upkeep import Limits
 from gpumon.history.writer import Writer
 from gpumon.times import Duration, parse_duration
@@ -20,6 +23,8 @@ from gpumon_cli.settings import setting, switch
 from gpumon_exporters.api.history import history_router
 from gpumon_exporters.metrics.family import Metric, single
 from gpumon_exporters.metrics.owners import workload_metrics
+
+log = logging.getLogger("gpumon")
 
 _USUAL = Limits()
 
@@ -42,11 +47,14 @@ class Settings:
 
 
 def install(service: Service, settings: Settings) -> None:
+    for failure in () if service.settings.demo else make_private(service.state_dir / FILE_NAME):
+        log.warning("other users can read history, because its mode can't be changed: %s", failure)
     writer = _start_writer(service, settings) if settings.history else None
     recorder = Recorder(service.settings.interval, writer.submit if writer else None)
     service.cleanup.callback(recorder.close)
     service.monitor.listeners["accounting"] = recorder
-    service.routers.append(history_router(partial(_reading, writer), service.settings.demo))
+    clock = writer.now if writer else partial(Moment.now, None)
+    service.routers.append(history_router(partial(_reading, writer), clock, service.settings.demo))
     service.metrics += [
         *workload_metrics(recorder.workloads),
         Metric(
@@ -62,7 +70,8 @@ def _start_writer(service: Service, settings: Settings) -> Writer:
     folder = service.state_dir
     if service.settings.demo:  # a recording must never mix with a real history
         folder = Path(service.cleanup.enter_context(TemporaryDirectory(prefix="gpumon-demo-")))
-    writer = Writer(folder, Limits(settings.history_retention, settings.history_max_size), service.events.add)
+    limits = Limits(settings.history_retention, settings.history_max_size)
+    writer = Writer(folder, limits, service.events.add, service.settings.procfs)
     service.cleanup.callback(writer.close)
     service.events.listeners.append(writer.submit_event)
     writer.start(service.events.restore)
@@ -78,9 +87,9 @@ def _reading(writer: Writer | None) -> Iterator[sqlite3.Connection]:
         with open_to_read(writer.path) as db:
             opened = True
             yield db
-    except DamagedError:
+    except DamagedError as damage:
         writer.suspect_damage()
-        raise
+        raise UnavailableError(f"{damage}: ask again once the daemon has repaired it") from None
     except (NotFoundError, UnavailableError):
         if writer.error and not opened:
             raise UnavailableError(f"history has stopped: {writer.error}") from None

@@ -1,5 +1,6 @@
 """The recent events."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -12,15 +13,18 @@ class EventLog:
     def __init__(self) -> None:
         self.listeners: list[Callable[[Event], object]] = []
         self._events: deque[Event] = deque(maxlen=MOST_EVENTS)
+        self._lock = threading.Lock()
 
     def add(self, event: Event) -> None:
-        self._events.append(event)
+        with self._lock:
+            self._events.append(event)
         for listener in self.listeners:
             listener(event)
 
     def restore(self, events: Iterable[Event]) -> None:
-        """Takes those of an earlier run, the oldest first, without telling the listeners."""
-        self._events.extend(events)
+        """Puts those of an earlier run, the oldest first, before any others. The listeners are not told."""
+        with self._lock:
+            self._events = deque([*events, *self._events], MOST_EVENTS)
 
     def recent(self) -> list[Event]:
         return list(self._events)

@@ -1,20 +1,26 @@
-"""Opens the history file, and does no harm to one that is damaged or from a newer version."""
+"""Opens the history file, keeps it private, and replaces it whole when it can't be used as it is."""
 
 import os
 import sqlite3
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from gpumon.errors import NotFoundError, NotPermittedError, UnavailableError
 from gpumon.history import schema
+from gpumon.history.eras import Moment
+from gpumon.history.migrations import migrate
+from gpumon.history.salvage import is_damage, is_sound, salvage
+
+T = TypeVar("T")
 
 BUSY_SECONDS = 3.0
+_COMPANIONS = ("-wal", "-shm", "-journal")
 _WRITING = (
-    "auto_vacuum = INCREMENTAL",
-    "journal_mode = WAL",
     "synchronous = FULL",
     "cache_size = -512",
     "wal_autocheckpoint = 256",
@@ -35,7 +41,7 @@ def lock_folder(folder: Path) -> int:
     """A descriptor that holds the lock until it is closed, or the process dies."""
     import fcntl
 
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     # Anyone who could open it could take the lock.
     descriptor = os.open(folder / "history.lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -50,80 +56,193 @@ def lock_folder(folder: Path) -> int:
     return descriptor
 
 
+def make_private(path: Path) -> list[str]:
+    """Closes the file, its journals and its damaged copies to other users. Gives what stays open, and why.
+
+    The folder is left alone: it may be one that others use too.
+    """
+    path, failures = Path(os.path.realpath(path)), []
+    for file in (path, *path.parent.glob(f"{path.name}[-.]*")):
+        try:
+            if stat.S_ISREG(mode := file.lstat().st_mode) and mode & 0o077:
+                file.chmod(mode & 0o700)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            failures.append(f"{file}: {error.strerror}")
+    return failures
+
+
 def open_to_write(path: Path, check: bool = True) -> sqlite3.Connection:
     """Makes the file or brings it up to date. `check` reads all of it first."""
-    version = 0
+    path = Path(os.path.realpath(path))
+    _finish_replacing(path)
     with noticing_damage(path):
-        if path.exists():
-            with closing(_connect_to_read(path)) as probe:
-                version = _version(probe, path)
-                if check and probe.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-                    raise DamagedError(f"{path} is damaged")
+        if not path.exists():
+            _replace(path, migrate)
+        with closing(_connect_to_read(path)) as probe:
+            version = _version(probe, path)
+            if check and not is_sound(probe, version):
+                raise DamagedError(f"{path} is damaged")
+            # In any other mode a reader locks the writer out, even from a change of mode.
+            ready = probe.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+        if version < len(schema.MIGRATIONS) or not ready:
+            rewrite(path)
         db = sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False)
+        db.text_factory = _text
         try:
             for pragma in _WRITING:
                 db.execute(f"PRAGMA {pragma}")
-            for number, migration in enumerate(schema.MIGRATIONS[version:], version + 1):
-                marks = f"PRAGMA application_id = {schema.APPLICATION_ID}; PRAGMA user_version = {number}"
-                db.executescript(f"BEGIN; {migration}; {marks}; COMMIT")
         except BaseException:
             db.close()
             raise
     return db
 
 
+def rewrite(path: Path) -> None:
+    """Puts an up-to-date copy in the file's place. Whoever has the old one open can't hold up the new."""
+
+    def fill(draft: sqlite3.Connection) -> None:
+        with closing(_connect_to_read(path)) as source:
+            source.backup(draft)
+        migrate(draft)
+
+    path = Path(os.path.realpath(path))
+    _replace(path, fill)
+
+
+def repair(path: Path, now: Moment) -> tuple[Path, list[str]]:
+    """Gives the name under which the damaged file is kept, and the tables that were not read whole."""
+    path = Path(os.path.realpath(path))
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    names = (path.with_name(f"{path.name}.damaged-{stamp}-{number}") for number in count(1))
+    kept = next(name for name in names if not name.exists())
+    return kept, _replace(path, lambda draft: _salvage(path, draft, now), kept)
+
+
 @contextmanager
 def open_to_read(path: Path) -> Iterator[sqlite3.Connection]:
-    """One consistent view, whether or not a daemon is writing."""
-    try:
-        path.stat()  # not open(): closing any descriptor would drop this process's locks on the file
-    except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(f"no history at {path}: `gpumon serve` keeps it (see --state-dir)") from None
-    if not os.access(path, os.R_OK):
-        raise NotPermittedError(f"{path} is not yours to read: ask the daemon, with --url")
-    try:
-        with noticing_damage(path), closing(_connect_to_read(path)) as db:
-            db.execute("PRAGMA temp_store = MEMORY")
-            db.execute("BEGIN")
-            if _version(db, path) < len(schema.MIGRATIONS):
-                raise UnavailableError(f"{path} is not ready: this version's `gpumon serve` prepares it")
+    """One consistent view, whether or not a daemon is writing. An older version's file is read in a copy."""
+    with _reading(path), closing(_connect_to_read(path)) as db:
+        db.execute("BEGIN")
+        if _version(db, path) == len(schema.MIGRATIONS):
             yield db
-    except sqlite3.Error as error:
-        raise UnavailableError(f"can't read {path}: {error}") from None
+            return
+        with closing(_scratch()) as copy:
+            db.backup(copy)
+            db.rollback()
+            migrate(copy)
+            yield copy
+
+
+@contextmanager
+def open_salvaged(path: Path, now: Moment) -> Iterator[sqlite3.Connection]:
+    """What can be read of a damaged file, which is left as it is."""
+    with _reading(path), closing(_scratch()) as copy:
+        _salvage(path, copy, now)
+        if not any(copy.execute(f"SELECT 1 FROM {table}").fetchone() for table in schema.SERIES):
+            raise DamagedError(f"{path} is damaged, or is no gpumon history: none of it can be read")
+        yield copy
 
 
 @contextmanager
 def noticing_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except sqlite3.DatabaseError as error:
-        if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            raise DamagedError(f"{path} is damaged ({error})") from None
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        if is_damage(error):
+            raise DamagedError(f"{path} is damaged") from None
         raise
 
 
-def set_aside(path: Path) -> Path:
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    names = (path.with_name(f"{path.name}.damaged-{stamp}-{number}") for number in count(1))
-    target = next(name for name in names if not name.exists())
-    for suffix in ("-wal", "-shm", "-journal", ""):
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        path.stat()  # not open(): closing any descriptor would drop this process's locks on the file
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFoundError(f"no history at {path}: `gpumon serve` keeps it (see --state-dir)") from None
+    except PermissionError:
+        pass
+    if not os.access(path, os.R_OK):
+        raise NotPermittedError(f"{path} is not yours to read: ask its daemon, with --url")
+    try:
+        with noticing_damage(path):
+            yield
+    except sqlite3.Error as error:
+        raise UnavailableError(f"can't read {path}: {error}") from None
+
+
+def _salvage(path: Path, draft: sqlite3.Connection, now: Moment) -> list[str]:
+    with closing(_connect_to_read(path)) as source:
+        return salvage(source, draft, now)
+
+
+def _replace(path: Path, fill: Callable[[sqlite3.Connection], T], keep_as: Path | None = None) -> T:
+    """The old file is untouched until the new one is whole. From then on a later start can finish."""
+    draft = Path(f"{path}.draft")
+    _remove(draft, "", *_COMPANIONS)
+    try:
+        draft.touch(0o600, exist_ok=False)  # SQLite gives the journals the same mode
+        with closing(sqlite3.connect(draft)) as db:
+            db.execute("PRAGMA journal_mode = OFF")
+            result = fill(db)
+            # VACUUM also leaves behind the freed pages, which hold names that a migration has cut.
+            db.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+            db.execute("PRAGMA journal_mode = WAL")
+        os.rename(draft, f"{path}.new")
+    finally:
+        _remove(draft, "", *_COMPANIONS)
+    for suffix in (*_COMPANIONS, "") if keep_as else ():
         with suppress(FileNotFoundError):
-            os.rename(f"{path}{suffix}", f"{target}{suffix}")
-    return target
+            os.rename(f"{path}{suffix}", f"{keep_as}{suffix}")
+    _finish_replacing(path)
+    return result
+
+
+def _finish_replacing(path: Path) -> None:
+    if os.path.exists(new := f"{path}.new"):
+        _remove(path, *_COMPANIONS)  # SQLite would apply the old file's journals to the new one
+        os.replace(new, path)
+
+
+def _remove(path: Path, *suffixes: str) -> None:
+    for suffix in suffixes:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _scratch() -> sqlite3.Connection:
+    """With no name, SQLite makes a private file that goes when it is closed."""
+    db = sqlite3.connect("")
+    db.text_factory = _text
+    return db
 
 
 def _connect_to_read(path: Path) -> sqlite3.Connection:
-    address = path.absolute().as_uri()
-    db = sqlite3.connect(f"{address}?mode=ro", timeout=BUSY_SECONDS, uri=True)
+    def connect(mode: str) -> sqlite3.Connection:
+        db = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", timeout=BUSY_SECONDS, uri=True)
+        db.text_factory = _text
+        return db
+
+    # Only a connection that may write can undo a dead daemon's last change, or clear away the log that
+    # reading makes. It would also fold in a log that was there before, which is not a reader's to do.
+    log = Path(f"{os.path.realpath(path)}-wal")
+    db = connect("mode=ro" if log.exists() else "mode=rw")
     try:
         db.execute("PRAGMA user_version")
     except sqlite3.Error as error:
+        if is_damage(error):  # whoever reads on meets it again
+            return db
         db.close()
-        if error.sqlite_errorname != "SQLITE_READONLY_ROLLBACK":
-            raise
-        # A daemon died as it started or stopped, and only a writer can undo its last change.
-        return sqlite3.connect(f"{address}?mode=rw", timeout=BUSY_SECONDS, uri=True)
+        unwritable = error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_IOERR"))
+        journals = (log, log.with_name(f"{path.name}-journal"))
+        if unwritable and not any(each.exists() and each.stat().st_size for each in journals):
+            return connect("immutable=1")  # a full or read-only folder has no place for the log
+        raise
     return db
+
+
+def _text(stored: bytes) -> str:
+    return stored.decode(errors="replace")
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

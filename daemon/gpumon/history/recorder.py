@@ -1,15 +1,15 @@
 """Books each snapshot, and gathers a few seconds of them at a time for the writer."""
 
 import math
-import time
 from collections.abc import Callable
 
 from gpumon.accounting.ledger import Entries, Ledger
 from gpumon.accounting.workloads import WorkloadTotals
+from gpumon.clock import uptime
 from gpumon.history.batches import Batch, Sample, sample_of
+from gpumon.history.schema import BATCH_SECONDS
+from gpumon.history.spans import Span, joined
 from gpumon.model import Snapshot
-
-BATCH_SECONDS = 5.0
 
 
 class Recorder:
@@ -20,17 +20,29 @@ class Recorder:
         self._ledger, self._interval, self._submit = Ledger(interval), interval, submit
         self._samples: list[Sample] = []
         self._usage = Entries()
+        self._spans: list[Span] = []
         self._second = 0
+        self._last: float | None = None
+        self._boot_time = 0.0
+        self._boot: str | None = None
         self._submitted = -math.inf
 
     def __call__(self, snapshot: Snapshot) -> None:
-        self.record(snapshot, time.monotonic())
+        self.record(snapshot, uptime() if snapshot.uptime_seconds is None else snapshot.uptime_seconds)
 
     def record(self, snapshot: Snapshot, now: float) -> None:
+        """`now` is on the boot's clock."""
         entries = self._ledger.book(snapshot, now)
         self.workloads.add(entries, now)
         if self._submit is None:
             return
+        boot_time = snapshot.timestamp_seconds - now
+        if self._last is not None and abs(boot_time - self._boot_time) >= 0.5:
+            self._flush()  # all of a batch is dated by one setting of the clock
+        self._boot_time, self._boot = boot_time, snapshot.boot_id
+        if self._last is not None and any(amounts.gpu_seconds for amounts in entries.values()):
+            self._spans.append((self._last, now))
+        self._last = now
         self._usage.add(entries)
         if (second := int(snapshot.timestamp_seconds)) != self._second:
             self._second = second
@@ -46,10 +58,13 @@ class Recorder:
     def close(self) -> None:
         """After the last snapshot."""
         self._usage.add(self._ledger.close())
-        self._flush()
+        if self._last is not None:
+            self._flush()
 
     def _flush(self) -> None:
-        batch = Batch(self._second, self._samples, self._usage)
-        self._samples, self._usage = [], Entries()
+        batch = Batch(
+            self._second, self._samples, self._usage, list(joined(self._spans)), self._boot_time, self._boot
+        )
+        self._samples, self._usage, self._spans = [], Entries(), []
         if self._submit:
             self._submit(batch)

@@ -5,6 +5,7 @@ APPLICATION_ID = int.from_bytes(b"GPUh")
 
 # A row covers `step` seconds from `time`, and lives at one step only. As it ages it is merged into the next.
 RAW_STEP = 1
+BATCH_SECONDS = 5.0  # a raw row of usage holds about so long, up to its `time`
 ROLL_UPS = ((60, 15 * 60), (300, 6 * 3600), (3600, 3 * 86400))  # each step, and the age at which it begins
 STEPS = (RAW_STEP, *(step for step, _ in ROLL_UPS))
 # Naming the steps lets a search by time use the index.
@@ -12,6 +13,9 @@ ANY_STEP = f"step IN {STEPS}"
 
 _AMOUNTS_1 = """gpu_seconds REAL NOT NULL, busy_seconds REAL NOT NULL, idle_seconds REAL NOT NULL,
     unknown_seconds REAL NOT NULL, energy_joules REAL NOT NULL, peak_memory_bytes INTEGER"""
+
+# The tables whose rows age, each with the column that says whose a row is.
+SERIES = {"readings": "gpu", "owner_usage": "owner", "process_usage": "process"}
 
 # A file's user_version is the number of these that it has been through.
 MIGRATIONS: tuple[str, ...] = (
@@ -48,6 +52,43 @@ MIGRATIONS: tuple[str, ...] = (
         id INTEGER PRIMARY KEY, time REAL NOT NULL, cause TEXT NOT NULL, severity TEXT NOT NULL,
         message TEXT NOT NULL, action TEXT, gpu INTEGER, uuid TEXT);
     """,
+    """
+    -- Every time is given by the clock of its row's era, which is the boot's clock plus `boot_time`.
+    CREATE TABLE eras (
+        id INTEGER PRIMARY KEY, boot TEXT, boot_time REAL, since REAL NOT NULL, until REAL NOT NULL);
+    -- When use was being booked.
+    CREATE TABLE coverage (era INTEGER NOT NULL, since REAL NOT NULL, until REAL NOT NULL);
+    CREATE INDEX coverage_by_time ON coverage (era, until);
+    -- When damage to the file took rows of the table named in `series`.
+    CREATE TABLE losses (
+        era INTEGER NOT NULL, since REAL NOT NULL, until REAL NOT NULL, series TEXT NOT NULL);
+
+    -- Beside an idle neighbour a workload can be busy for longer than it holds. Its idle time is still waste.
+    ALTER TABLE owner_usage ADD COLUMN wasted_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE process_usage ADD COLUMN wasted_seconds REAL NOT NULL DEFAULT 0;
+    UPDATE owner_usage SET wasted_seconds = max(idle_seconds, gpu_seconds - unknown_seconds - busy_seconds)
+        WHERE owner NOT NULL;
+    UPDATE process_usage SET wasted_seconds = max(idle_seconds, gpu_seconds - unknown_seconds - busy_seconds);
+
+    ALTER TABLE events ADD COLUMN era INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE readings ADD COLUMN era INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE owner_usage ADD COLUMN era INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE process_usage ADD COLUMN era INTEGER NOT NULL DEFAULT 1;
+    DROP INDEX readings_by_time;
+    DROP INDEX owner_usage_by_time;
+    DROP INDEX process_usage_by_time;
+    CREATE INDEX readings_by_time ON readings (era, step, time);
+    CREATE INDEX owner_usage_by_time ON owner_usage (era, step, time);
+    CREATE INDEX process_usage_by_time ON process_usage (era, step, time);
+
+    ALTER TABLE processes RENAME TO processes_1;
+    CREATE TABLE processes (
+        id INTEGER PRIMARY KEY, pid INTEGER NOT NULL, started REAL NOT NULL, owner INTEGER NOT NULL,
+        name TEXT, last_seen INTEGER NOT NULL, start_uptime REAL, era INTEGER NOT NULL);
+    INSERT INTO processes SELECT *, NULL, 1 FROM processes_1;
+    DROP TABLE processes_1;
+    CREATE INDEX processes_by_pid ON processes (pid, owner);
+    """,
 )
 
 # Each column of `readings` with its reading, and the member if that is a labelled set.
@@ -62,7 +103,16 @@ MEANS: dict[str, tuple[str, str | None]] = {
     "sm_clock_hertz": ("clock_hertz", "sm"),
 }
 PEAKS = {f"peak_{name}": MEANS[name] for name in ("memory_used_bytes", "power_watts", "temperature_celsius")}
-SUMS = ("gpu_seconds", "busy_seconds", "idle_seconds", "unknown_seconds", "energy_joules")
+PEAK = "peak_memory_bytes"  # the one amount that is not summed
+AMOUNTS = (
+    "gpu_seconds",
+    "busy_seconds",
+    "idle_seconds",
+    "unknown_seconds",
+    "energy_joules",
+    PEAK,
+    "wasted_seconds",
+)
 
 # How rows merge, in the order of their columns. A sample that lacks a reading has no weight in its mean.
 MERGED_READINGS = ", ".join(
@@ -73,6 +123,4 @@ MERGED_READINGS = ", ".join(
     ]
 )
 MERGED_COUNTS = ", ".join(f"sum({name}_n)" for name in MEANS)
-MERGED_AMOUNTS = ", ".join(
-    [*(f"total({name}) AS {name}" for name in SUMS), "max(peak_memory_bytes) AS peak_memory_bytes"]
-)
+MERGED_AMOUNTS = ", ".join(f"{'max' if name == PEAK else 'total'}({name}) AS {name}" for name in AMOUNTS)

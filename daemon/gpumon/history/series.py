@@ -2,10 +2,13 @@
 
 import math
 import sqlite3
+from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from gpumon.errors import InvalidInputError, NotFoundError
-from gpumon.history.schema import ANY_STEP, MERGED_READINGS
+from gpumon.history.coverage import MOST_GAPS, Gap, Range
+from gpumon.history.eras import Moment
+from gpumon.history.schema import ANY_STEP, MERGED_READINGS, STEPS
 
 USUAL_POINTS = 500
 MOST_POINTS = 11_000  # for each GPU, as in Prometheus
@@ -46,11 +49,32 @@ class History(NamedTuple):
     until_timestamp_seconds: float
     step_seconds: int
     gpus: tuple[GpuHistory, ...]
+    gaps: Annotated[
+        tuple[Gap, ...], "Where damage took readings. Time that was never recorded only has no points."
+    ] = ()
 
 
 def read_history(
-    db: sqlite3.Connection, since: float, until: float, step: float | None = None, gpu: str | None = None
+    db: sqlite3.Connection,
+    since: float,
+    until: float,
+    step: float | None = None,
+    gpu: str | None = None,
+    now: Moment | None = None,
 ) -> History:
+    history, gpus = stream_history(db, since, until, step, gpu, now)
+    return history._replace(gpus=tuple(gpus))
+
+
+def stream_history(
+    db: sqlite3.Connection,
+    since: float,
+    until: float,
+    step: float | None = None,
+    gpu: str | None = None,
+    now: Moment | None = None,
+) -> tuple[History, Iterator[GpuHistory]]:
+    """The history without its GPUs, and those one at a time. Dates are corrected to the clock of `now`."""
     step = _usual_step(until - since) if step is None else max(1, math.ceil(step))
     if (until - since) / step > MOST_POINTS:
         least = math.ceil((until - since) / MOST_POINTS)
@@ -62,15 +86,24 @@ def read_history(
         found = [row for row in found if gpu.strip().upper() in (str(row[1]), row[2].upper())]
         if not found:
             raise NotFoundError(f"history has no GPU {gpu!r}")
-    points: dict[int, list[Point]] = {row[0]: [] for row in found}
+    gaps = tuple(Range(db, since, until, now).losses(["readings"])[-MOST_GAPS:])
+    # A row counts if any of it lies in the range. A correction moves it by whole steps of its own.
     query = f"""
-        SELECT gpu, time / :step * :step AS start, {MERGED_READINGS} FROM readings
-        WHERE {ANY_STEP} AND time >= :since AND time < :until AND gpu IN ({", ".join(map(str, points))})
-        GROUP BY gpu, start ORDER BY gpu, start"""
-    for row in db.execute(query, {"step": step, "since": since, "until": until}):
-        points[row[0]].append(Point(*row[1:]))
-    gpus = tuple(GpuHistory(index, uuid, model, tuple(points[key])) for key, index, uuid, model in found)
-    return History(since, until, step, gpus)
+        SELECT gpu, (time + CAST(round(1.0 * shift / step) AS INTEGER) * step) / :step * :step AS start,
+            {MERGED_READINGS}
+        FROM ranges CROSS JOIN readings USING (era)
+        WHERE {ANY_STEP} AND time > since - {STEPS[-1]} AND time + step > since AND time < until
+            AND gpu IN ({", ".join(str(row[0]) for row in found)})
+        GROUP BY gpu, start"""
+    db.execute("DROP TABLE IF EXISTS temp.points")
+    db.execute(f"CREATE TEMP TABLE points AS {query}", {"step": step})
+
+    def points(key: int) -> tuple[Point, ...]:
+        rows = db.execute("SELECT * FROM points WHERE gpu = ? ORDER BY start", (key,))
+        return tuple(Point(*row[1:]) for row in rows)
+
+    gpus = (GpuHistory(index, uuid, model, points(key)) for key, index, uuid, model in found)
+    return History(since, until, step, (), gaps), gpus
 
 
 def _usual_step(seconds: float) -> int:

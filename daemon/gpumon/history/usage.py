@@ -1,10 +1,14 @@
 """Who used the GPUs over a range of time, and who wasted them."""
 
 import sqlite3
+from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
 
 from gpumon.accounting.shares import Owner
-from gpumon.history.schema import ANY_STEP, MERGED_AMOUNTS
+from gpumon.history.coverage import Gap, Range
+from gpumon.history.eras import Moment
+from gpumon.history.schema import AMOUNTS, BATCH_SECONDS, MERGED_AMOUNTS, PEAK
 
 By = Literal["user", "job", "pod", "container", "process"]
 MOST_ROWS = 100_000
@@ -17,8 +21,8 @@ KEYS: dict[By, tuple[str, ...]] = {
     "container": ("namespace", "pod", "container"),
     "process": Owner._fields,
 }
-_IN_RANGE = f"{ANY_STEP} AND time >= :since AND time < :until"
-_WORST_FIRST = "ORDER BY idle_seconds DESC, gpu_seconds DESC"
+_NO_TIME = 1e-6
+_WORST_FIRST = "ORDER BY wasted_seconds DESC, gpu_seconds DESC"
 
 
 class UsageRow(NamedTuple):
@@ -42,10 +46,14 @@ class UsageRow(NamedTuple):
         int | None, "The most that one workload held at once, over all GPUs."
     ] = None
     busy_ratio: Annotated[float | None, "Busy time over the held time whose use is known; at most 1."] = None
+    wasted_seconds: Annotated[
+        float | None,
+        "GPU time held and not used, which includes idle time. Null if none of its use is known.",
+    ] = None
 
 
 class Usage(NamedTuple):
-    """A report of use, the most idle time first."""
+    """A report of use, the most wasted time first."""
 
     since_timestamp_seconds: float
     until_timestamp_seconds: float
@@ -55,32 +63,90 @@ class Usage(NamedTuple):
     unheld: Annotated[UsageRow, "The time and energy of GPUs that nobody held."]
     total: Annotated[UsageRow, "All that was recorded, held or not."]
     demo: Annotated[bool, "True for a recording."] = False
+    covered_seconds: Annotated[float | None, "How much of the range was recorded and is whole."] = None
+    resolution_seconds: Annotated[
+        float | None,
+        "The longest time that one of its stored rows covers. A row that an end of the range cuts is "
+        "shared out in proportion.",
+    ] = None
+    gaps: Annotated[tuple[Gap, ...], "The rest of the range: the 100 longest parts, in order."] = ()
+    gaps_left_out: int = 0
 
 
-def read_usage(db: sqlite3.Connection, since: float, until: float, by: By, limit: int = MOST_ROWS) -> Usage:
-    span = {"since": since, "until": until}
-    db.execute("DROP TABLE IF EXISTS temp.used")
-    db.execute(
-        f"CREATE TEMP TABLE used AS SELECT owner, {MERGED_AMOUNTS} FROM owner_usage "
-        f"WHERE {_IN_RANGE} GROUP BY owner",
-        span,
+def read_usage(
+    db: sqlite3.Connection,
+    since: float,
+    until: float,
+    by: By,
+    limit: int = MOST_ROWS,
+    now: Moment | None = None,
+) -> Usage:
+    usage, rows = stream_usage(db, since, until, by, limit, now)
+    return usage._replace(rows=tuple(rows))
+
+
+def stream_usage(
+    db: sqlite3.Connection,
+    since: float,
+    until: float,
+    by: By,
+    limit: int = MOST_ROWS,
+    now: Moment | None = None,
+) -> tuple[Usage, Iterator[UsageRow]]:
+    """The report without its rows, and those one at a time. Dates are corrected to the clock of `now`."""
+    span = Range(db, since, until, now)
+    span.weigh()
+    covered, gaps, more_gaps = span.coverage(
+        ["owner_usage", "process_usage"] if by == "process" else ["owner_usage"]
     )
-    found = db.execute(_BY_PROCESS, span) if by == "process" else db.execute(_by_owner(KEYS[by]))
-    rows = tuple(map(_row, found.fetchmany(limit)))
-    left_out = sum(1 for _ in found)
+    _keep(db, "used", _amounts("owner_usage", "owner"))
     unheld, total = (
         _row(db.execute(f"SELECT {'NULL, ' * 9} {MERGED_AMOUNTS} FROM used {where}").fetchone())
         for where in ("WHERE owner IS NULL", "")
     )
-    return Usage(since, until, by, rows, left_out, unheld, total._replace(peak_memory_used_bytes=None))
+    if total.unknown_seconds and _known(total) - _known(unheld) <= _NO_TIME:
+        total = total._replace(wasted_seconds=None)
+    step = db.execute("SELECT max(step) FROM used").fetchone()[0]
+    count = _keep(db, "found", _BY_PROCESS if by == "process" else _by_owner(KEYS[by]))
+    usage = Usage(
+        since,
+        until,
+        by,
+        rows=(),
+        rows_left_out=max(0, count - limit),
+        unheld=unheld,
+        total=total._replace(peak_memory_used_bytes=None),
+        covered_seconds=covered,
+        resolution_seconds=step and max(step, BATCH_SECONDS),
+        gaps=gaps,
+        gaps_left_out=more_gaps,
+    )
+    return usage, map(_row, islice(db.execute(f"SELECT * FROM found {_WORST_FIRST}"), limit))
+
+
+def _keep(db: sqlite3.Connection, name: str, query: str) -> int:
+    """Gives the count of rows."""
+    db.execute(f"DROP TABLE IF EXISTS temp.{name}")
+    db.execute(f"CREATE TEMP TABLE {name} AS {query}")
+    return int(db.execute(f"SELECT count(*) FROM {name}").fetchone()[0])
+
+
+def _amounts(table: str, key: str) -> str:
+    """CROSS JOIN keeps SQLite to this order of the tables, in which each search has an index."""
+    merged = (
+        f"max({name}) AS {name}" if name == PEAK else f"total({name} * weight) AS {name}" for name in AMOUNTS
+    )
+    return f"""
+        SELECT {key}, max(step) AS step, {", ".join(merged)} FROM weights CROSS JOIN {table} USING (era, step)
+        WHERE time >= since AND time < until GROUP BY {key}"""
 
 
 _BY_PROCESS = f"""
     SELECT {", ".join(f"nullif({name}, '')" for name in Owner._fields)},
-        pid, name, nullif(started, 0), last_seen,
-        gpu_seconds, busy_seconds, idle_seconds, unknown_seconds, energy_joules, peak_memory_bytes
-    FROM (SELECT process, {MERGED_AMOUNTS} FROM process_usage WHERE {_IN_RANGE} GROUP BY process)
-    JOIN processes ON processes.id = process JOIN owners ON owners.id = owner {_WORST_FIRST}"""
+        pid, name, nullif(started, 0) + coalesce(shift, 0), last_seen + coalesce(shift, 0),
+        {", ".join(AMOUNTS)}
+    FROM ({_amounts("process_usage", "process")})
+    JOIN processes ON processes.id = process JOIN owners ON owners.id = owner LEFT JOIN ranges USING (era)"""
 
 
 def _by_owner(keys: tuple[str, ...]) -> str:
@@ -88,10 +154,15 @@ def _by_owner(keys: tuple[str, ...]) -> str:
     fields["user"] = "CASE count(DISTINCT nullif(user, '')) WHEN 1 THEN max(user) END"
     return f"""
         SELECT {", ".join(fields.values())}, NULL, NULL, NULL, NULL, {MERGED_AMOUNTS}
-        FROM used JOIN owners ON owners.id = owner GROUP BY {", ".join(keys)} {_WORST_FIRST}"""
+        FROM used JOIN owners ON owners.id = owner GROUP BY {", ".join(keys)}"""
+
+
+def _known(row: UsageRow) -> float:
+    return row.gpu_seconds - row.unknown_seconds
 
 
 def _row(values: tuple[Any, ...]) -> UsageRow:
     held, busy, _, unknown = values[9:13]
     known = held - unknown
-    return UsageRow._make((*values, min(1.0, busy / known) if known > 1e-6 else None))
+    ratio = min(1.0, busy / known) if known > _NO_TIME else None
+    return UsageRow._make((*values[:-1], ratio, None if unknown and ratio is None else values[-1]))

@@ -83,7 +83,7 @@ def test_shares_add_up_under_churn_pid_reuse_gaps_and_restarts(db, seed):
         elif chance < 0.03:
             clock += rng.randrange(-DAY, DAY)
     recorder.close()
-    tidy(db, START + rng.randrange(5 * DAY), Limits())
+    tidy(db, START + clock + rng.randrange(5 * DAY), Limits())
     for by in KEYS:
         usage = read_usage(db, 0, 2 * START, by)
         assert (usage.total.gpu_seconds, usage.total.energy_joules) == pytest.approx((watched, joules))
@@ -97,6 +97,32 @@ def test_shares_add_up_under_churn_pid_reuse_gaps_and_restarts(db, seed):
         for row in usage.rows:
             assert min(row[9:14]) >= 0
             assert row.idle_seconds + row.unknown_seconds <= row.gpu_seconds + 1e-6
+            assert row.idle_seconds - 1e-6 <= (row.wasted_seconds or 0) <= row.gpu_seconds + 1e-6
+
+
+def test_an_hour_that_was_partly_recorded_is_shared_out_over_that_part(db):
+    recorder = Recorder(5, lambda batch: store(db, batch))
+    for now in (*range(0, 601, 5), *range(3000, 3596, 5)):
+        recorder.record(snapshot(gpu(Process(7, 0, user="a")), at=START + now), now)
+    tidy(db, START + 5 * DAY, Limits())
+    usage = read_usage(db, START + 300, START + 3100, "user")
+    assert usage.total.gpu_seconds == pytest.approx(400)
+    assert (usage.covered_seconds, usage.resolution_seconds) == (400, 3600)
+    assert usage.gaps == ((START + 600, START + 3000, "not_recorded"),)
+
+
+def test_the_longest_gaps_are_given_and_the_rest_are_counted(db):
+    for count in range(150):
+        store(db, Batch(START + count**2 + count, usage={None: Amounts(1)}))
+    usage = read_usage(db, START, START + 149 * 150, "user")
+    assert [gap.seconds for gap in usage.gaps] == list(range(99, 299, 2))
+    assert (usage.covered_seconds, usage.gaps_left_out) == (149, 49)
+
+
+def test_part_of_an_old_hour_has_that_hours_readings(db):
+    store(db, Batch(START, [sample_of(gpu(readings={"power_watts": 100}), START + 2000)]))
+    tidy(db, START + 5 * DAY, Limits())
+    assert [each.power_watts for each in read_history(db, START + 1200, START + 3600).gpus[0].points] == [100]
 
 
 def test_a_reused_pid_is_another_process(db):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sqlite3
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -9,6 +10,7 @@ import pytest
 from gpumon.accounting.ledger import Amounts
 from gpumon.accounting.shares import Owner
 from gpumon.errors import UnavailableError
+from gpumon.health.events import EventLog
 from gpumon.history import schema
 from gpumon.history import writer as writer_module
 from gpumon.history.batches import Batch
@@ -17,7 +19,8 @@ from gpumon.history.upkeep import Limits
 from gpumon.history.usage import read_usage
 from gpumon.history.writer import Writer
 from gpumon.model.health import Event
-from tests.harness import eventually
+from tests.fakes.history import HOUR, hours, write_version_1
+from tests.harness import eventually, fill_disk
 
 
 @pytest.fixture
@@ -68,6 +71,20 @@ def test_a_burst_of_events_comes_back_in_order(start):
     assert restored == events
 
 
+def test_a_file_that_is_slow_to_open_holds_nothing_up_and_its_events_still_come_first(start, monkeypatch):
+    log, opening = EventLog(), threading.Event()
+    earlier, later = (Event(time.time(), "xid-13", "warning", name) for name in ("earlier", "later"))
+    writer = start()
+    writer.submit_event(earlier)
+    writer.close()
+    monkeypatch.setattr(writer_module, "OPENING_SECONDS", 0)
+    monkeypatch.setattr("gpumon.history.files.is_sound", lambda *_: opening.wait())
+    start(log.restore)
+    log.add(later)
+    opening.set()
+    eventually(lambda: log.recent() == [earlier, later])
+
+
 def test_a_name_that_is_not_utf8_is_stored(start, path):
     write_once(start, second("caf\udce9"))
     assert held(path) == 1
@@ -91,7 +108,7 @@ def test_a_damaged_file_is_set_aside_unchanged(start, path, told, harm):
         write_once(start)
     assert [file.read_bytes() for file in path.parent.glob("*.damaged-*")] == [damaged] * 2
     assert [event.cause for event in told] == ["history-damaged"] * 2
-    assert held(path) == 1
+    assert held(path) >= 1
 
 
 def test_a_newer_file_is_left_untouched(start, path, told):
@@ -133,18 +150,83 @@ def test_an_unwritable_folder_is_told_once_and_its_backlog_is_written_later(star
     assert held(path) == 2
 
 
-def test_rows_still_merge_after_a_slow_clock_is_set_right(start, path, monkeypatch):
-    now = time.time()
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: now - 30 * 86400)
-        writer = start()
-    writer.submit(second()._replace(time=int(now) - 3600))
+def on_a_clock(uptime, boot_time, seconds=1):
+    usage = {Owner("alice"): Amounts(seconds)}
+    return Batch(int(boot_time + uptime), (), usage, [(uptime - seconds, uptime)], boot_time, "boot")
+
+
+def test_rows_merge_by_the_boots_clock_and_a_jump_of_the_walls_is_told(start, path, told):
+    writer = start()
+    for uptime, boot_time in ((10, 1e9), (3610, 1e9 + 3650 * 86400)):
+        writer.submit(on_a_clock(uptime, boot_time))
+        eventually(lambda uptime=uptime: held(path) == 1 + (uptime > 10))
 
     def steps():
         with open_to_read(path) as db:
-            return db.execute("SELECT step FROM owner_usage").fetchall()
+            return db.execute("SELECT step FROM owner_usage ORDER BY era").fetchall()
 
-    eventually(lambda: steps() == [(60,)])
+    eventually(lambda: steps() == [(60,), (1,)])
+    assert [event.message for event in told] == [
+        "The clock was set forward by 3650d. That expires no history."
+    ]
+
+
+def test_an_outage_of_a_day_loses_no_use(start, path):
+    path.parent.touch()
+    writer = start()
+    for uptime in range(5, 86405, 5):
+        writer.submit(on_a_clock(uptime, 1e9, seconds=5))
+    path.parent.unlink()
+    writer.close()
+    with open_to_read(path) as db:
+        usage = read_usage(db, 1e9, 1e9 + 86401, "user")
+    assert (usage.total.gpu_seconds, usage.covered_seconds, usage.gaps) == (86400, 86400, ())
+
+
+def test_a_reader_that_never_ends_does_not_fill_the_disk(start, path, monkeypatch):
+    monkeypatch.setattr(writer_module, "LARGEST_LOG_BYTES", 100_000)
+    monkeypatch.setattr("gpumon.history.files.BUSY_SECONDS", 0.05)
+    writer = start()
+    with closing(sqlite3.connect(path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM owners")
+        for count in range(1, 21):
+            writer.submit(on_a_clock(300 * count, 1e9))
+            eventually(lambda count=count: held(path) == count)
+        writer.close()
+        assert sum(file.stat().st_size for file in path.parent.iterdir()) < 300_000
+    assert held(path) == 20
+
+
+def test_a_migration_with_no_room_leaves_the_file_whole_and_is_made_later(small_disk, told):
+    path = write_version_1(small_disk / schema.FILE_NAME, hours(time.time(), 10))
+    before = path.read_bytes()
+    fill_disk(small_disk)
+    filler = {*small_disk.iterdir()} - {path}
+    writer = Writer(small_disk, Limits(), told.append)
+    writer.start(list)
+    assert (path.read_bytes(), held(path), writer.up) == (before, 10 * HOUR, False)
+    for file in filler:
+        file.unlink()
+    writer.submit(second())
+    writer.close()
+    fill_disk(small_disk)
+    assert held(path) == 10 * HOUR + 1
+
+
+def test_a_replacement_that_was_cut_short_is_finished(start, path):
+    write_once(start)
+    path.rename(f"{path}.new")
+    write_once(start)
+    assert held(path) == 2
+
+
+def test_rows_that_go_early_for_room_are_told_of(path, told):
+    writer = Writer(path.parent, Limits(size_bytes=1), told.append)
+    writer.start(list)
+    writer.submit(second())
+    eventually(lambda: [event.cause for event in told] == ["history-full"])
+    writer.close()
 
 
 def test_a_folder_that_is_removed_is_made_again(start, path):
@@ -153,14 +235,3 @@ def test_a_folder_that_is_removed_is_made_again(start, path):
     writer.submit(second())
     writer.close()
     assert held(path) == 1
-
-
-def test_a_clock_that_leaps_forward_ages_nothing_away(start, path, monkeypatch):
-    monkeypatch.setattr(writer_module, "UPKEEP_SECONDS", 0)
-    writer, batch, now = start(), second(), time.time()
-    monkeypatch.setattr(time, "time", lambda: now + 10 * 365 * 86400)
-    for count in (1, 2):
-        writer.submit(batch)
-        eventually(lambda count=count: held(path) == count)
-    writer.close()
-    assert held(path) == 2
