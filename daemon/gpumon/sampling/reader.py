@@ -19,6 +19,9 @@ from gpumon.nvml.xids import watch_xids
 from gpumon.sampling.schedule import Plan, Schedule
 from gpumon.sampling.tally import Tally
 
+_NOISE = 0.05  # of a GPU's utilization
+_SEEN_SECONDS = 2.0
+
 
 class Values:
     """The latest value of each reading of one device."""
@@ -61,27 +64,46 @@ class Values:
 
 
 class ProcessList:
-    """The processes of one GPU, with the shares of their last window."""
+    """The processes of one GPU, with the shares of their last window.
+
+    Reading the shares is costly, so a steady GPU's are read once a window. Those of a short job would then
+    be unknown or another's, so they are also read whenever they may have changed.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._shares: dict[int, Shares] = {}
-        self._seen: set[int] = set()
-        self._window_start = time.monotonic()
+        self._seen: dict[int, float] = {}  # when each PID was last listed
+        self._window_start = self._sampled_at = time.monotonic()
+        self._utilization: float | None = None  # when the shares were read
+        self._changing = False
 
-    def with_shares(self, processes: list[Process], window_due: bool) -> tuple[Process, ...]:
-        pids = {process.pid for process in processes}
-        self._seen |= pids
-        self._shares = {pid: shares for pid, shares in self._shares.items() if pid in pids}
-        if window_due or not self._shares:
-            now = time.monotonic()
+    def with_shares(
+        self, processes: list[Process], window_due: bool, utilization: float | None
+    ) -> tuple[Process, ...]:
+        pids, now = {process.pid for process in processes}, time.monotonic()
+        # The driver's shortest window reaches back past the last sample, to processes that have ended.
+        self._seen = {pid: at for pid, at in self._seen.items() if at >= self._window_start - _SEEN_SECONDS}
+        self._seen |= dict.fromkeys(pids, now)
+        changing = pids != self._shares.keys() or self._load_moved(utilization, shared=len(pids) > 1)
+        if window_due or changing or self._changing:  # once more, for a window that is all after the change
+            since = self._sampled_at if changing else self._window_start
             self._shares = dict.fromkeys(pids, UNKNOWN)
             if processes:
                 with suppress(Absent):
-                    shares = read_shares(self._device, now - self._window_start)
-                    self._shares = match_shares(processes, shares, self._seen)
-            self._seen, self._window_start = pids, now
-        return tuple(_with(process, *self._shares.get(process.pid, UNKNOWN)) for process in processes)
+                    shares = read_shares(self._device, now - since)
+                    self._shares = match_shares(processes, shares, set(self._seen))
+            self._window_start, self._utilization = now, utilization
+        self._changing, self._sampled_at = changing, now
+        return tuple(_with(process, *self._shares[process.pid]) for process in processes)
+
+    def _load_moved(self, utilization: float | None, *, shared: bool) -> bool:
+        """A sole process only starts or stops work. On a full GPU, shares move while the total stays."""
+        if utilization is None or self._utilization is None:
+            return False
+        if (utilization == 0) != (self._utilization == 0):
+            return True
+        return shared and (abs(utilization - self._utilization) > _NOISE or utilization > 1 - _NOISE)
 
 
 def _with(process: Process, *shares: float | None) -> Process:
@@ -169,9 +191,17 @@ class GpuReader:
             for identity, handle in found.items()
         }
 
+    def _utilization(self) -> Any:
+        """The device keeps the answer for this sample's readings, so this costs no further call."""
+        with suppress(Absent):
+            if self._plan.wants("utilization_ratio"):
+                return READINGS["utilization_ratio"].read(self._own.device)
+        return None
+
     def _read_processes(self, window_due: bool) -> tuple[Process, ...]:
         if not self._instances:
-            return self._processes.with_shares(list_processes(self._own.device, self._index), window_due)
+            processes = list_processes(self._own.device, self._index)
+            return self._processes.with_shares(processes, window_due, self._utilization())
         # The parent's list takes a privilege that each instance's own list does not.
         found: dict[tuple[int, int], Process] = {}
         for identity, values in self._instances.items():

@@ -9,7 +9,9 @@ import pytest
 
 from gpumon.fields import READINGS
 from gpumon.fields.sources import Absent
+from gpumon.model import Process
 from gpumon.nvml import device
+from gpumon.sampling.reader import ProcessList
 from tests.fakes.nvml.driver import FakeDriver
 from tests.fakes.nvml.profiles import gb10, h100, h100_mig, h100_nvlink, rtx2080, t4
 from tests.fakes.nvml.scenario import Error, FakeProcess
@@ -245,3 +247,26 @@ print(json.dumps([gpumon.snapshot().gpu(0).readings["power_watts"],
     assert power == 561.46
     assert times[0] < times[1] < times[2]
     eventually(lambda: not driver.clients())
+
+
+def test_shares_are_read_when_they_may_have_changed_and_otherwise_once_a_window():
+    work, reads = {1: 30}, []
+
+    def ask(*_):
+        reads.append(dict(work))
+        return [
+            SimpleNamespace(pid=pid, smUtil=sm, memUtil=0, encUtil=0, decUtil=0) for pid, sm in work.items()
+        ]
+
+    processes = ProcessList(SimpleNamespace(ask=ask))
+
+    def sample():
+        listed = [Process(pid, 0) for pid in work]
+        found = processes.with_shares(listed, False, sum(work.values()) / 100)
+        return {each.pid: round(each.utilization_ratio * 100) for each in found}
+
+    for change in ({}, {2: 40}, {2: 0}, {1: 0}):
+        work |= change
+        reads.clear()
+        assert [sample() for _ in range(4)] == [work] * 4
+        assert len(reads) == 2
