@@ -8,6 +8,7 @@ from gpumon.model import Driver, Gpu, MigInstance, Snapshot
 from gpumon.owners.names import HostPaths
 
 BOOT = 1_700_000_000
+SLURM_SCOPE = "/system.slice/slurmstepd.scope"
 POD_UID = "8dbc5577-d0e2-4706-8787-57d52c03ddf2"
 CONTAINER_ID = "14011c7d92a9e513dfd69211da0413dbf319a5e45a02b354ba6e98e10272542d"
 
@@ -50,7 +51,15 @@ class FakeHost:
         self.write(f"var/log/pods/ml_{pod}_{uid}/main/0.log")
         self.process(pid, cgroup=f"/kubepods/burstable/pod{uid}/{CONTAINER_ID}", **options)
 
+    def job_process(self, pid, job, gpus, **options):
+        """The task of a Slurm batch job that was given these GPUs."""
+        cgroup = f"{SLURM_SCOPE}/job_{job}/step_batch/user/task_0"
+        self.process(pid, cgroup=cgroup, SLURM_JOB_ID=job, SLURM_JOB_GPUS=gpus, **options)
+
     def end(self, pid):
+        cgroup = (self.root / f"proc/{pid}/cgroup").read_text().strip().removeprefix("0::")
+        members = self.root / f"sys/fs/cgroup{cgroup}/cgroup.procs"
+        members.write_text("".join(f"{each}\n" for each in members.read_text().split() if each != str(pid)))
         shutil.rmtree(self.root / f"proc/{pid}")
 
 

@@ -15,11 +15,17 @@ def _field(number, *parts):
     return _varint(number << 3 | 2) + _varint(len(body)) + body
 
 
-def pod(name, *device_ids, namespace="ml", container="main", resource="nvidia.com/gpu", claim=None):
-    """One PodResources of api.proto, with a NUMA node and CPU ids, which gpumon must skip."""
+def pod(
+    name, *device_ids, namespace="ml", container="main", resource="nvidia.com/gpu", claim=None, claimed=()
+):
+    """One PodResources of api.proto, with a NUMA node and CPU ids, which gpumon must skip.
+
+    `claimed` has the driver and the device of each of the claim's resources.
+    """
     topology = _field(3, _field(1, b"\x08\x01"))
     devices = _field(2, _field(1, resource), *(_field(2, each) for each in device_ids), topology)
-    rest = _field(3, b"\x04\x05") + (_field(5, _field(2, claim)) if claim else b"")
+    resources = (_field(4, _field(2, driver), _field(3, "pool"), _field(4, it)) for driver, it in claimed)
+    rest = _field(3, b"\x04\x05") + (_field(5, _field(2, claim), *resources) if claim else b"")
     return _field(1, _field(1, name), _field(2, namespace), _field(3, _field(1, container), devices, rest))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gpumon.errors import GpumonError, NotPermittedError, sentence
-from gpumon.model import Health, Snapshot
+from gpumon.model import Health, Scheduler, Snapshot
 from gpumon_cli.client import Client
 from gpumon_cli.doctor.gpus import as_check
 from gpumon_cli.doctor.model import Check
@@ -71,6 +71,7 @@ def _review(url: str, remote: Snapshot, local: Snapshot) -> Iterator[Check]:
         yield Check("daemon", "degraded", f"{url} has no readings: {stalled[0].error}.", "Restart it.")
         return
     yield Check("daemon", "ok", f"{url} has fresh readings.")
+    yield from map(_check_scheduler, remote.schedulers)
     yield from _news(remote.health, local.health, None)
     for gpu in remote.gpus:
         # One that we can't read has no UUID here, and only its index to go by.
@@ -79,6 +80,14 @@ def _review(url: str, remote: Snapshot, local: Snapshot) -> Iterator[Check]:
         else:  # gone, or hidden from this container: its index may be that of a GPU that is well
             for check in _news(gpu.health, None, None):
                 yield check._replace(reason=f"{gpu.uuid or f'Its GPU {gpu.index}'}: {check.reason}")
+
+
+def _check_scheduler(scheduler: Scheduler) -> Check:
+    if scheduler.error is None:
+        return Check("allocations", "ok", f"The daemon reads the allocations of {scheduler.name}.")
+    return Check(
+        "allocations", "degraded" if scheduler.failing else "note", scheduler.error, scheduler.action
+    )
 
 
 def _news(theirs: Health | None, ours: Health | None, gpu: int | None) -> Iterator[Check]:

@@ -1,9 +1,12 @@
 """Says whose each process is, and who was given each GPU."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpumon.errors import InvalidInputError
+from gpumon.model import Snapshot
+from gpumon.model.health import Event
 from gpumon.owners.flags import IDLE_SECONDS
 from gpumon.owners.kubelet import DEFAULT_SOCKET
 from gpumon.owners.names import HostPaths
@@ -13,7 +16,8 @@ from gpumon_cli.service.core import Service
 from gpumon_cli.settings import setting
 from gpumon_exporters.metrics.owners import ALLOCATION_METRICS
 
-PATIENCE_SECONDS = 0.02  # enough for a local file, so that a new workload is not first counted under its id
+# Enough for a directory server, so that a new workload is not first counted under its id.
+PATIENCE_SECONDS = 0.5
 _USUAL = HostPaths()
 
 
@@ -56,3 +60,21 @@ def install(service: Service, settings: Settings) -> None:
         None if socket.lower() == "none" else socket,
     )
     service.monitor.stages["owners"] = Owners(paths, PATIENCE_SECONDS, settings.idle_after)
+    service.monitor.listeners["schedulers"] = _announcer(service.events.add)
+
+
+def _announcer(tell: Callable[[Event], object]) -> Callable[[Snapshot], None]:
+    """Tells when a scheduler's allocations can no longer be read, and when they can again."""
+    failing: set[str] = set()
+
+    def announce(snapshot: Snapshot) -> None:
+        for each in snapshot.schedulers:
+            cause, now = f"{each.name}-allocations-unknown", snapshot.timestamp_seconds
+            if each.failing and cause not in failing:
+                failing.add(cause)
+                tell(Event(now, cause, "warning", each.error or "", each.action))
+            elif not each.failing and cause in failing:
+                failing.remove(cause)
+                tell(Event(now, cause, "info", "Allocations can be read again."))
+
+    return announce

@@ -71,6 +71,12 @@ def units(snapshot: Snapshot) -> dict[Unit, Readings]:
     for name, combine in _COMBINED.items():
         values = [value for gpu in snapshot.gpus if (value := _reading(gpu.readings, name)) is not None]
         whole[name] = combine(values) if values else None
+    # Beside the utilization of all GPUs, the activity of only some would mislead.
+    for name in ("sm_active_ratio", "tensor_active_ratio"):
+        if any(
+            busy(gpu.readings) is not None and number(gpu.readings, name) is None for gpu in snapshot.gpus
+        ):
+            whole[name] = None
     found: dict[Unit, Readings] = {ALL: whole}
     for gpu in snapshot.gpus:
         found[Unit(gpu.index)] = gpu.readings

@@ -1,7 +1,7 @@
 """Frozen snapshots. The JSON documents and their OpenAPI schema follow from these annotations."""
 
 from gpumon.model.health import Health
-from gpumon.model.owners import Allocation
+from gpumon.model.owners import Allocation, Scheduler
 from gpumon.model.snapshot import (
     Absence,
     Driver,
@@ -29,6 +29,7 @@ __all__ = [
     "MigInstance",
     "Process",
     "Readings",
+    "Scheduler",
     "Snapshot",
     "Value",
     "Xid",

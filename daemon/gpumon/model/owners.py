@@ -1,6 +1,8 @@
 """Who was given a GPU."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+SchedulerName = Literal["kubelet", "slurm"]
 
 
 class Allocation(NamedTuple):
@@ -12,3 +14,20 @@ class Allocation(NamedTuple):
     pod: str | None = None
     namespace: str | None = None
     slurm_job: str | None = None
+
+
+class Scheduler(NamedTuple):
+    """A scheduler that runs the node, and whether its allocations can be read."""
+
+    name: SchedulerName
+    state: Annotated[
+        Literal["up", "starting", "partial", "forbidden", "error"],
+        "partial: some workload's GPUs can't be told.",
+    ]
+    error: Annotated[str | None, "Why it is not up."] = None
+    action: Annotated[str | None, "What to do, if anything."] = None
+
+    @property
+    def failing(self) -> bool:
+        """Whether an operator has something to mend."""
+        return self.state in ("forbidden", "error")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from gpumon.errors import NotFoundError
 from gpumon.model.health import Health
-from gpumon.model.owners import Allocation
+from gpumon.model.owners import Allocation, Scheduler
 
 Value = str | float | Mapping[str, float]
 # Every declared reading by name, None where absent. A labelled set holds only the members present.
@@ -88,7 +88,8 @@ class Gpu(NamedTuple):
     error: Annotated[str | None, "Why it is not up."] = None
     last_sample_timestamp_seconds: float | None = None
     absent: Annotated[
-        Mapping[str, Absence], "Why each null reading is null, and `processes` or `xids` if unknown."
+        Mapping[str, Absence],
+        "Why each null reading is null, and `processes`, `allocations` or `xids` if unknown.",
     ] = {}
     processes: tuple[Process, ...] = ()
     mig: tuple[MigInstance, ...] = ()
@@ -97,6 +98,10 @@ class Gpu(NamedTuple):
     allocations: Annotated[tuple[Allocation, ...], "Who was given it."] = ()
     flags: Annotated[tuple[str, ...], "Signs of waste or misuse."] = ()
     last_sample_uptime_seconds: float | None = None
+
+    @property
+    def holders_unknown(self) -> bool:
+        return "processes" in self.absent or "allocations" in self.absent
 
 
 class Driver(NamedTuple):
@@ -119,6 +124,7 @@ class Snapshot(NamedTuple):
     demo: Annotated[bool, "True for a recording."] = False
     uptime_seconds: Annotated[float | None, "Time since boot, which setting the clock does not move."] = None
     boot_id: Annotated[str | None, "The kernel's id of this boot. Linux only."] = None
+    schedulers: Annotated[tuple[Scheduler, ...], "Those that give out this node's GPUs."] = ()
 
     @property
     def processes(self) -> tuple[Process, ...]:

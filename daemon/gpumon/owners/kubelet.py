@@ -1,53 +1,71 @@
 """Asks the kubelet's pod-resources service which container was given which GPU."""
 
+import errno
 import logging
 import os
-import time
+from collections.abc import Iterator
 from functools import cache
+from glob import escape, glob
 from typing import Any
 
 from gpumon import clock
 from gpumon.model import Allocation
-from gpumon.owners.grants import Grants
+from gpumon.model.owners import SchedulerName
+from gpumon.owners.grants import TRUSTED_SECONDS, Failure, Grants
 
 DEFAULT_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
 TIMEOUT_SECONDS = 5.0
-TRUSTED_SECONDS = 60.0  # pods outlive a restart of the kubelet, so its last answer stands this long
 LARGEST_REPLY_BYTES = 64 * 2**20
 
 # The fields that we read of k8s.io/kubelet/pkg/apis/podresources/v1: (number, name, type); [] repeats.
 _MESSAGES = {
-    "Claim": (),
+    "Claimed": ((2, "driver_name", "string"), (4, "device_name", "string")),
+    "Claim": ((4, "resources", "[]Claimed"),),
     "Devices": ((1, "resource_name", "string"), (2, "device_ids", "[]string")),
     "Container": ((1, "name", "string"), (2, "devices", "[]Devices"), (5, "claims", "[]Claim")),
     "Pod": ((1, "name", "string"), (2, "namespace", "string"), (3, "containers", "[]Container")),
     "Reply": ((1, "pods", "[]Pod"),),
 }
+_DRA_DRIVER = "gpu.nvidia.com"
+_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-")
+_GPU_IDS = ("GPU-", "MIG-", "nvidia")
+_POD_TREES = ("kubepods*", "memory/kubepods*")  # cgroup v2, then v1
+_ACTION = "Let the daemon reach that socket, or give --kubelet-socket none if no pod is given GPUs here."
 
 log = logging.getLogger(__name__)
 
 
 class Kubelet:
-    def __init__(self, socket: str) -> None:
-        self._socket = os.path.abspath(socket)
-        self._trouble: str | None = None
-        self._last = (Grants("kubelet"), 0.0)
+    name: SchedulerName = "kubelet"
+
+    def __init__(self, socket: str, cgroupfs: str = "/sys/fs/cgroup") -> None:
+        self._socket, self._cgroupfs = os.path.abspath(socket), cgroupfs
+        self._failure: Failure | None = None
+        self._last, self._last_reply = Grants("kubelet"), b""
+        self._channel: Any = None
+
+    def runs_node(self) -> bool:
+        """Its pods show even where its socket is out of reach."""
+        trees = (f"{escape(self._cgroupfs)}/{tree}" for tree in _POD_TREES)
+        return bool(self._last.uptime_seconds) or os.path.exists(self._socket) or any(map(glob, trees))
 
     def grants(self) -> Grants:
         """Blocks for up to TIMEOUT_SECONDS."""
         try:
             os.stat(self._socket)
-            self._last = (self._list(), time.monotonic())
+            self._last = self._list()
             self._report(None)
         except ImportError:
-            self._report("it takes gpumon's `kubernetes` extra, which is not installed")
-        except FileNotFoundError:
-            if self._last[0].uptime_seconds:
-                self._report("it is gone")
+            missing = "it takes gpumon's `kubernetes` extra, which is not installed"
+            self._report(Failure("error", missing, "Install gpumon[kubernetes]."))
         except OSError as error:
-            self._report(error.strerror or str(error))
-        grants, answered = self._last
-        return grants if time.monotonic() - answered < TRUSTED_SECONDS else Grants("kubelet")
+            if self.runs_node():
+                reason = f"{self._socket}: {error.strerror or error}"
+                self._report(
+                    Failure("forbidden" if error.errno == errno.EACCES else "error", reason, _ACTION)
+                )
+        trusted = clock.uptime() - (self._last.uptime_seconds or 0) < TRUSTED_SECONDS
+        return (self._last if trusted else Grants("kubelet"))._replace(failure=self._failure)
 
     def _list(self) -> Grants:
         import grpc
@@ -57,34 +75,48 @@ class Kubelet:
             "grpc.default_authority": "localhost",  # Go's server refuses a path there
             "grpc.use_local_subchannel_pool": 1,  # a shared one would back off for minutes after a restart
         }
-        parse, asked = _reply_type().FromString, clock.uptime()
+        self._channel = self._channel or grpc.insecure_channel(f"unix:{self._socket}", list(options.items()))
+        call = self._channel.unary_unary("/v1.PodResourcesLister/List")
+        asked = clock.uptime()
         try:
-            with grpc.insecure_channel(f"unix:{self._socket}", list(options.items())) as channel:
-                call = channel.unary_unary("/v1.PodResourcesLister/List", response_deserializer=parse)
-                return _grants(call(b"", timeout=TIMEOUT_SECONDS), asked)
+            reply = call(b"", timeout=TIMEOUT_SECONDS)
         except grpc.RpcError as error:
+            self._channel.close()
+            self._channel = None
             raise ConnectionError(error.code().name.lower().replace("_", " ")) from None
+        grants = self._last if reply == self._last_reply else _grants(_reply_type().FromString(reply))
+        self._last_reply = reply
+        return grants._replace(uptime_seconds=asked)
 
-    def _report(self, trouble: str | None) -> None:
-        if trouble and trouble != self._trouble:
-            log.warning("can't read pod allocations from %s: %s", self._socket, trouble)
-        elif self._trouble and not trouble:
+    def _report(self, failure: Failure | None) -> None:
+        if failure and failure != self._failure:
+            log.warning("can't read pod allocations: %s", failure.reason)
+        elif self._failure and not failure:
             log.info("the kubelet answers again")
-        self._trouble = trouble
+        self._failure = failure
 
 
-def _grants(reply: Any, asked: float) -> Grants:
+def _grants(reply: Any) -> Grants:
     devices: list[tuple[str, Allocation]] = []
     unclear = []
     for pod in reply.pods:
         for container in pod.containers:
             allocation = Allocation(container=container.name, pod=pod.name, namespace=pod.namespace)
-            for resource in container.devices:
-                if resource.resource_name.startswith("nvidia.com/"):  # sharing may rename `gpu`
-                    devices += [(device, allocation) for device in resource.device_ids]
-            if container.claims:  # dynamic resource allocation
+            devices += [(device, allocation) for device in _device_ids(container)]
+            # Older kubelets do not say which driver serves a claim.
+            if any(not any(each.driver_name for each in claim.resources) for claim in container.claims):
                 unclear.append(allocation)
-    return Grants("kubelet", asked, tuple(devices), tuple(unclear))
+    return Grants("kubelet", None, tuple(devices), tuple(unclear))
+
+
+def _device_ids(container: Any) -> Iterator[str]:
+    for resource in container.devices:
+        # Sharing may rename `gpu`, and NVIDIA's network cards are under this prefix too.
+        if (name := resource.resource_name).startswith("nvidia.com/"):
+            ids = resource.device_ids
+            yield from (each for each in ids if name.startswith(_GPU_RESOURCES) or each.startswith(_GPU_IDS))
+    for claim in container.claims:  # dynamic resource allocation
+        yield from (each.device_name for each in claim.resources if each.driver_name == _DRA_DRIVER)
 
 
 @cache

@@ -13,8 +13,9 @@ from glob import escape, glob
 
 from gpumon import clock
 from gpumon.model import Allocation
+from gpumon.model.owners import SchedulerName
 from gpumon.owners.cgroups import place
-from gpumon.owners.grants import Grants
+from gpumon.owners.grants import Failure, Grants
 from gpumon.owners.procfs import Procfs, read
 
 # The hierarchy, where Slurm's tree is in it, and where the jobs are in that: cgroup v2, then v1.
@@ -23,7 +24,20 @@ _TREES = (
     ("freezer", "slurm*", "uid_*/job_*"),
     ("devices", "slurm*", "uid_*/job_*"),
 )
+_SLURMD = ("system.slice/slurmd.service", "systemd/system.slice/slurmd.service")
 _STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
+_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+_LAUNCH_SECONDS = 10.0  # for which a new step is read again, because its tasks start one by one
+_RECHECK_SECONDS = 10.0
+
+_FORBIDDEN = Failure(
+    "forbidden",
+    "gpumon may not read the environment of other users' tasks",
+    "Run the daemon with the drop-in slurm.conf, which gives it CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH.",
+)
+_NO_CGROUPS = Failure(
+    "error", "its jobs have no cgroups of their own", "Set ProctrackType=proctrack/cgroup in slurm.conf."
+)
 
 
 class _Job:
@@ -31,60 +45,126 @@ class _Job:
         self.number = number
         self.uid: int | None = None  # until one of its tasks has been read
         self.devices: dict[str, None] = {}
+        self.shares_gpus = self.forbidden = False
+        self.steps: set[str] = set()
+        self.changed_at = self.read_at = 0.0
+        self.occupied = ""  # one of its cgroups that had a process
 
 
 class Slurm:
+    name: SchedulerName = "slurm"
+
     def __init__(self, cgroupfs: str, procfs: str) -> None:
-        self._cgroupfs, self._procfs = cgroupfs, procfs
-        self._jobs: dict[str, _Job] = {}  # a job keeps its GPUs between its steps
+        self._cgroupfs, self._procfs, self._table = cgroupfs, procfs, Procfs(procfs)
+        self._jobs: dict[str, _Job] = {}  # the oldest first; a job keeps its GPUs between its steps
+        self._trees: list[tuple[str, str]] = []
+        self._searched_at = 0.0
+        self._has_read = False
+
+    def runs_node(self) -> bool:
+        return bool(self._find_trees()) or any(os.path.isdir(f"{self._cgroupfs}/{it}") for it in _SLURMD)
 
     def grants(self) -> Grants:
-        asked, present, jobs = clock.uptime(), False, {}
-        for hierarchy, tree_pattern, job_pattern in _TREES:
-            root = os.path.join(self._cgroupfs, hierarchy).rstrip("/")
-            for tree in glob(f"{escape(root)}/{tree_pattern}"):
-                present = True
-                for folder in glob(os.path.join(escape(tree), job_pattern)):
-                    name = place(folder.removeprefix(root)).slurm_job
-                    if name and name not in jobs:
-                        job = self._jobs.get(name) or _Job(name)
-                        if self._inspect(job, folder):
-                            jobs[name] = job
-        self._jobs = jobs
+        asked = clock.uptime()
+        if not self._trees or asked - self._searched_at >= _RECHECK_SECONDS:
+            self._trees, self._searched_at = self._find_trees(), asked
+        if not self._trees:  # under cgroup v1 the tree comes with the first job
+            return Grants("slurm", failure=_NO_CGROUPS) if self._has_loose_steps() else Grants("slurm")
+        found: dict[str, _Job] = {}
+        for root, pattern in self._trees:
+            for folder in glob(pattern):
+                name = place(folder.removeprefix(root)).slurm_job
+                if name and name not in found:
+                    job = self._jobs.get(name) or _Job(name)
+                    if self._follow(job, folder, asked):
+                        found[name] = job
+        self._jobs = {name: job for name, job in self._jobs.items() if name in found} | found
+        jobs = self._jobs.values()
         return Grants(
             "slurm",
-            asked if present else None,
-            tuple((each, Allocation(slurm_job=job.number)) for job in jobs.values() for each in job.devices),
-            tuple(Allocation(slurm_job=job.number) for job in jobs.values() if job.uid is None),
-            {name: job.number for name, job in jobs.items()},
-            {job.number: job.uid for job in jobs.values() if job.uid is not None},
+            asked,
+            tuple((each, Allocation(slurm_job=job.number)) for job in jobs for each in job.devices),
+            tuple(Allocation(slurm_job=job.number) for job in jobs if job.uid is None),
+            {name: job.number for name, job in self._jobs.items()},
+            {job.number: job.uid for job in jobs if job.uid is not None},
+            frozenset(job.number for job in jobs if job.shares_gpus),
+            _FORBIDDEN if self._is_forbidden() else None,
         )
 
-    def _inspect(self, job: _Job, folder: str) -> bool:
-        """False for an empty folder that an ended job left behind."""
-        table, alive = Procfs(self._procfs), False
-        for pids in _members(folder):
-            alive = True
-            # The oldest process of a task is the one that Slurm started.
-            for pid in sorted(pids, key=partial(_birth, table)):
-                with suppress(OSError):
-                    uid = table.uid(pid)
-                    if uid == 0 and (title := _STEPD_TITLE.match(table.arguments(pid)[0])):
-                        job.number = job.number if job.number.isdecimal() else title[1]
-                        continue
-                    environment = table.environment(pid)
-                    if "SLURM_JOB_ID" in environment:
-                        job.uid = job.uid or uid
-                        job.devices |= dict.fromkeys(_devices(environment))
-                    break
-        return alive
+    def _find_trees(self) -> list[tuple[str, str]]:
+        """Each tree's hierarchy, and the pattern of its jobs' folders."""
+        return [
+            (root, os.path.join(escape(tree), job_pattern))
+            for hierarchy, tree_pattern, job_pattern in _TREES
+            for root in [os.path.join(self._cgroupfs, hierarchy).rstrip("/")]
+            for tree in glob(f"{escape(root)}/{tree_pattern}")
+        ]
+
+    def _has_loose_steps(self) -> bool:
+        """Without Slurm's cgroup plugins, steps stay in the cgroup of slurmd."""
+        for pid in (pid for folder in _SLURMD for pid in _members(f"{self._cgroupfs}/{folder}")):
+            with suppress(OSError):
+                if _STEPD_TITLE.match(self._table.arguments(pid)[0]):
+                    return True
+        return False
+
+    def _is_forbidden(self) -> bool:
+        """Before any job has come, init stands in for one, so that a faulty install shows at once."""
+        if self._jobs or self._has_read:
+            return any(job.forbidden and job.uid is None for job in self._jobs.values())
+        try:
+            os.close(os.open(f"{self._procfs}/1/environ", os.O_RDONLY))
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+    def _follow(self, job: _Job, folder: str, now: float) -> bool:
+        """False once the job has ended. This runs at every sample, so a settled job is only glanced at."""
+        try:
+            steps = {name for name in os.listdir(folder) if name.startswith("step_")}
+        except OSError:
+            return False
+        if steps - job.steps:
+            job.changed_at = now
+        job.steps = steps
+        settled = (job.uid is not None or job.forbidden) and now - job.changed_at >= _LAUNCH_SECONDS
+        if settled and now - job.read_at < _RECHECK_SECONDS and _members(job.occupied):
+            return True
+        job.read_at, job.occupied = now, ""
+        for path, _, _ in os.walk(folder):
+            if pids := _members(path):
+                job.occupied = path
+                self._read_task(job, pids)
+        return bool(job.occupied)
+
+    def _read_task(self, job: _Job, pids: list[int]) -> None:
+        """Its oldest process is the one that Slurm started, but setting a title blanks an environment."""
+        for uid, environment in self._environments(job, pids):
+            if "SLURM_JOB_ID" in environment:
+                job.uid, self._has_read = job.uid or uid, True
+                job.devices |= dict.fromkeys(_devices(environment))
+                job.shares_gpus |= any(name in environment for name in _SHARING)
+                return
+
+    def _environments(self, job: _Job, pids: list[int]) -> Iterator[tuple[int, dict[str, str]]]:
+        table = self._table
+        for pid in sorted(pids, key=partial(_birth, table)):
+            with suppress(OSError):  # it has ended
+                uid = table.uid(pid)
+                if uid == 0 and (title := _STEPD_TITLE.match(table.arguments(pid)[0])):
+                    job.number = job.number if job.number.isdecimal() else title[1]
+                    continue
+                try:
+                    yield uid, table.environment(pid)
+                except PermissionError:
+                    job.forbidden = True
 
 
-def _members(folder: str) -> Iterator[list[int]]:
-    for path, _, _ in os.walk(folder):
-        with suppress(OSError):
-            if pids := [int(pid) for pid in read(f"{path}/cgroup.procs").split()]:
-                yield pids
+def _members(folder: str) -> list[int]:
+    try:
+        return [int(pid) for pid in read(f"{folder}/cgroup.procs").split()]
+    except OSError:
+        return []
 
 
 def _birth(table: Procfs, pid: int) -> float:

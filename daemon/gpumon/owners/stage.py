@@ -2,26 +2,27 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from gpumon.model import Gpu, Process, Snapshot
+from gpumon.model import Process, Snapshot
 from gpumon.owners.activity import is_mps_server
+from gpumon.owners.allocating import Allocator, describe_scheduler, with_unreadable_ids
 from gpumon.owners.cgroups import SHORT_ID
 from gpumon.owners.flags import IDLE_SECONDS, Flags
-from gpumon.owners.grants import Grants, allocations
+from gpumon.owners.grants import Grants
 from gpumon.owners.host import HostProcess, HostProcesses
 from gpumon.owners.lookups import Lookups
 from gpumon.owners.names import HostPaths, container_name, pod_named, user_name
+from gpumon.owners.polling import Poller
 from gpumon.owners.slurm import Slurm
 
 NAME_SECONDS = 600.0
-GRANT_SECONDS = 10.0
 
 
 class Owners:
-    """`patience` is the longest that a snapshot waits for names never asked before. Then ids stand in."""
+    """Waits up to `patience` seconds for the schedulers and for uncached names, then uses numeric ids."""
 
     def __init__(
         self, paths: HostPaths | None = None, patience: float = 0.25, idle_seconds: float = IDLE_SECONDS
@@ -32,41 +33,42 @@ class Owners:
         self._users = Lookups(partial(user_name, paths), NAME_SECONDS)
         self._pods = Lookups(partial(pod_named, paths), NAME_SECONDS)
         self._containers = Lookups(partial(container_name, paths), NAME_SECONDS)
-        self._flags = Flags(idle_seconds)
-        self._schedulers: list[Lookups[None, Grants]] = []
-        if sys.platform == "linux":
-            self._ask_regularly(Slurm(paths.cgroupfs, paths.procfs).grants)
+        self._allocator, self._flags = Allocator(), Flags(idle_seconds)
+        self._pollers = [Poller(Slurm(paths.cgroupfs, paths.procfs))] if sys.platform == "linux" else []
         if paths.kubelet_socket:
             from gpumon.owners.kubelet import Kubelet
 
-            self._ask_regularly(Kubelet(paths.kubelet_socket).grants)
+            self._pollers.append(Poller(Kubelet(paths.kubelet_socket, paths.cgroupfs)))
 
     def __call__(self, snapshot: Snapshot) -> Snapshot:
         known = self._host.resolve(snapshot)
         now = time.monotonic()
         deadline = now + self._patience
-        answers = (lookups.get([None], now + self._patience / 2)[None] for lookups in self._schedulers)
-        schedulers = [grants for grants in answers if grants and grants.uptime_seconds]
+        schedulers = [with_unreadable_ids(grants, snapshot.gpus) for grants in self._poll(known)]
         job_uids = {job: uid for grants in schedulers for job, uid in grants.job_uids.items()}
         uids = {process.facts["uid"] for process in known.values()} | {*job_uids.values()}
         found = self._users.get(uids - {None}, deadline)
         users = {uid: name or str(uid) for uid, name in found.items()}
         facts = self._facts(known, users, schedulers, deadline)
-        given = allocations(snapshot.gpus, schedulers) if schedulers else {}
+        gpus = [
+            gpu._replace(processes=tuple(_with(process, facts.get(process.pid)) for process in gpu.processes))
+            for gpu in snapshot.gpus
+        ]
+        gpus = self._allocator(gpus, schedulers, {job: users[uid] for job, uid in job_uids.items()})
+        answered = [grants for grants in schedulers if grants.uptime_seconds]
+        return snapshot._replace(
+            gpus=self._flags(gpus, answered, now), schedulers=tuple(map(describe_scheduler, schedulers))
+        )
 
-        def describe(gpu: Gpu) -> Gpu:
-            return gpu._replace(
-                processes=tuple(_with(process, facts.get(process.pid)) for process in gpu.processes),
-                allocations=tuple(
-                    each._replace(user=users.get(job_uids.get(each.slurm_job or "", -1)))
-                    for each in given.get(gpu.uuid, ())
-                ),
-            )
-
-        return snapshot._replace(gpus=self._flags([*map(describe, snapshot.gpus)], schedulers, now))
-
-    def _ask_regularly(self, ask: Callable[[], Grants]) -> None:
-        self._schedulers.append(Lookups(lambda _: ask(), GRANT_SECONDS))
+    def _poll(self, known: Mapping[int, HostProcess]) -> Iterator[Grants]:
+        """After the driver has listed the processes, so that no ended job shows beside its successor."""
+        expected = {
+            "slurm": any(process.placement.slurm_job for process in known.values()),
+            "kubelet": any(process.placement.pod_uid for process in known.values()),
+        }
+        for poller in self._pollers:
+            if grants := poller.poll(self._patience / 2, expected=expected[poller.name]):
+                yield grants
 
     def _facts(
         self,

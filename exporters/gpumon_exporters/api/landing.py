@@ -25,6 +25,11 @@ def landing_page(snapshot: Snapshot) -> str:
     driver = snapshot.driver
     state = f"Driver {driver.version}." if driver.state == "up" else f"No readings: {driver.error}."
     demo = "<p><b>Demo: a recording, not real GPUs.</b></p>" if snapshot.demo else ""
+    doubts = "".join(
+        f"<p><b>{_text(each.error)}</b> {_text(each.action or '')}</p>"
+        for each in snapshot.schedulers
+        if each.error
+    )
     gpus = "".join(
         f'<tr><td><a href="api/v1/gpus/{gpu.index}">GPU {gpu.index}</a></td>'
         f"<td>{_text(text(gpu.readings, 'model') or '')}</td><td>{_text(gpu.error or gpu.state)}</td></tr>"
@@ -37,7 +42,7 @@ def landing_page(snapshot: Snapshot) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f'<title>gpumon</title><link rel="icon" href="data:,"><style>{_STYLE}</style>'
-        f"<h1>gpumon on {_text(snapshot.host)}</h1>{demo}<p>Version {VERSION}. {_text(state)}</p>"
+        f"<h1>gpumon on {_text(snapshot.host)}</h1>{demo}<p>Version {VERSION}. {_text(state)}</p>{doubts}"
         f"<table>{gpus}</table><h2>Routes</h2><table>{links}</table></html>"
     )
 

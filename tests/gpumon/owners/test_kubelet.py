@@ -1,6 +1,4 @@
-import shutil
 import sys
-import tempfile
 
 import pytest
 
@@ -9,7 +7,7 @@ from gpumon.owners import kubelet as kubelet_module
 from gpumon.owners.grants import allocations
 from gpumon.owners.kubelet import Kubelet
 from tests.fakes.host import gpu, instance
-from tests.fakes.kubelet import FakeKubelet, pod
+from tests.fakes.kubelet import pod
 from tests.fakes.nvml.scenario import FakeProcess
 from tests.harness import eventually
 
@@ -17,15 +15,6 @@ GPUS = [
     gpu(readings={"device": "nvidia1"}),
     gpu(index=1, readings={"device": "nvidia0"}, mig=(instance(2, "3g.40gb"), instance(9, "1g.10gb"))),
 ]
-
-
-@pytest.fixture
-def kubelet():
-    folder = tempfile.mkdtemp()  # pytest's own can be too long for a socket
-    server = FakeKubelet(f"{folder}/kubelet.sock")
-    yield server
-    server.stop()
-    shutil.rmtree(folder)
 
 
 def given(client):
@@ -87,7 +76,7 @@ def test_allocations_outlast_a_restart_but_not_a_long_silence(kubelet, monkeypat
 
 def test_a_missing_extra_is_said_once_and_a_missing_socket_never(kubelet, monkeypatch, caplog, tmp_path):
     monkeypatch.setitem(sys.modules, "grpc", None)
-    assert given(Kubelet(str(tmp_path / "absent.sock"))) == []
+    assert given(Kubelet(str(tmp_path / "absent.sock"), str(tmp_path))) == []
     assert not caplog.records
     client = Kubelet(kubelet.socket)
     assert given(client) == given(client) == []

@@ -8,9 +8,8 @@ from gpumon.owners import stage
 from gpumon.owners.stage import Owners
 from tests.fakes.host import CONTAINER_ID as ID
 from tests.fakes.host import POD_UID, gpu, instance, snapshot
+from tests.fakes.host import SLURM_SCOPE as SCOPE
 from tests.harness import eventually
-
-SCOPE = "/system.slice/slurmstepd.scope"
 
 
 def look(host, *gpus):

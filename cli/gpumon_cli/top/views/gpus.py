@@ -65,7 +65,8 @@ def holder(allocation: Allocation) -> str:
 
 def _holders(row: Row) -> Cell:
     instance = _unit(row).gpu_instance
-    return ", ".join(holder(each) for each in row.gpu.allocations if each.gpu_instance == instance) or None
+    known = ", ".join(holder(each) for each in row.gpu.allocations if each.gpu_instance == instance)
+    return known or ("unknown" if "allocations" in row.gpu.absent else None)
 
 
 def _padded(cell: Callable[[Row], Cell], width: int) -> Callable[[Row], Cell]:

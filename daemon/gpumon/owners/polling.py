@@ -1,0 +1,69 @@
+"""Asks a scheduler at every sample, on a thread, so that one that hangs can't stop sampling."""
+
+import logging
+import threading
+from typing import Protocol
+
+from gpumon import clock
+from gpumon.model.owners import SchedulerName
+from gpumon.owners.grants import TRUSTED_SECONDS, Failure, Grants
+
+ABSENT_SECONDS = 10.0  # between looks for a scheduler that is not there
+LATE_SECONDS = 2.0
+
+_STARTING = Failure("starting", "it has not answered yet")
+_SILENT = Failure("error", "it does not answer", "If this lasts, check the scheduler on this node.")
+_OUT_OF_SIGHT = Failure(
+    "error",
+    "its workloads run here, but it is out of sight",
+    "In a container, mount the host's cgroup tree (--cgroupfs) or the kubelet's socket (--kubelet-socket).",
+)
+_BROKEN = Failure("error", "its answer can't be understood", "See the daemon's log.")
+
+log = logging.getLogger(__name__)
+
+
+class SchedulerClient(Protocol):
+    name: SchedulerName
+
+    def runs_node(self) -> bool:
+        """Cheap, and never blocks."""
+
+    def grants(self) -> Grants:
+        """May block."""
+
+
+class Poller:
+    def __init__(self, client: SchedulerClient) -> None:
+        self.name, self._client = client.name, client
+        self._thread: threading.Thread | None = None
+        self._asked_at = self._look_at = 0.0
+        self._present = False
+        self._grants = Grants(client.name, failure=_STARTING)
+
+    def poll(self, timeout: float, *, expected: bool) -> Grants | None:
+        """The latest answer, or None where it does not run. `expected` says that its workloads show."""
+        now = clock.uptime()
+        if now >= self._look_at or (expected and not self._present):
+            self._present, self._look_at = self._client.runs_node(), now + ABSENT_SECONDS
+        if not self._present:
+            return Grants(self.name, failure=_OUT_OF_SIGHT) if expected else None
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._ask, name=f"gpumon-{self.name}", daemon=True)
+            self._asked_at = now
+            self._thread.start()
+            self._thread.join(timeout)
+        grants = self._grants
+        if self._thread.is_alive() and now - self._asked_at >= LATE_SECONDS:
+            grants = grants._replace(failure=_SILENT)
+        if grants.failure and now - (grants.uptime_seconds or 0) >= TRUSTED_SECONDS:
+            return Grants(self.name, failure=grants.failure)
+        return grants if grants.uptime_seconds or grants.failure else None
+
+    def _ask(self) -> None:
+        try:
+            self._grants = self._client.grants()
+        except Exception:
+            if self._grants.failure != _BROKEN:
+                log.exception("asking %s for its allocations failed", self.name)
+            self._grants = self._grants._replace(failure=_BROKEN)

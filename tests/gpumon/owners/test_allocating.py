@@ -1,0 +1,191 @@
+import shutil
+import threading
+
+import pytest
+
+from gpumon import clock
+from gpumon.accounting.ledger import Entries, Ledger
+from gpumon.accounting.shares import Owner
+from gpumon.model import Process
+from gpumon.owners import polling
+from gpumon.owners.procfs import Procfs
+from gpumon.owners.stage import Owners
+from tests.fakes.host import POD_UID, SLURM_SCOPE, gpu, snapshot
+from tests.fakes.kubelet import pod
+from tests.fakes.nvml.scenario import FakeProcess
+from tests.harness import eventually
+
+
+def look(host, *gpus, socket=None):
+    owners = Owners(host.paths._replace(kubelet_socket=socket), patience=30)
+    return owners(snapshot(*gpus or [gpu(), gpu(index=1)]))
+
+
+def holders(seen):
+    return [[each.slurm_job or each.pod for each in card.allocations] for card in seen.gpus]
+
+
+def doubts(seen):
+    return [each.state for each in seen.schedulers], [card.absent.get("allocations") for card in seen.gpus]
+
+
+def start(scheduler, host, kubelet, number, device="GPU-0"):
+    if scheduler == "slurm":
+        host.job_process(number, number, 0)
+    else:
+        host.pod_process(number, str(number), uid=f"{POD_UID[:-3]}{number}")
+        kubelet.pods = [pod(str(number), device)]
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "kubelet"])
+def test_12_s_jobs_back_to_back_each_have_their_own_seconds_and_no_idle_time(scheduler, host, kubelet):
+    owners = Owners(host.paths._replace(kubelet_socket=kubelet.socket), patience=30)
+    ledger, total = Ledger(1), Entries()
+    ledger.book(snapshot(gpu()), 0)
+    for turn, number in enumerate(range(100, 106)):
+        start(scheduler, host, kubelet, number)
+        card = gpu(Process(number, 0, utilization_ratio=1.0), utilization=1.0)
+        for second in range(12):
+            total.add(ledger.book(owners(snapshot(card)), 12 * turn + second + 1))
+        host.end(number)
+    found = {
+        owner.slurm_job or owner.pod: (amounts.gpu_seconds, amounts.busy_seconds, amounts.idle_seconds)
+        for owner, amounts in total.items()
+        if isinstance(owner, Owner)
+    }
+    assert found == {str(number): (12, 12, 0) for number in range(100, 106)}
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "kubelet"])
+def test_the_daemon_never_shows_an_ended_job_beside_its_successor(scheduler, host, kubelet, driver, serve):
+    daemon = serve(*host.flags, "--kubelet-socket", kubelet.socket, env=driver.env).ready()
+    for number in (100, 101, 102):
+        with driver.edit() as scenario:
+            start(scheduler, host, kubelet, number, scenario.gpus[0].identity)
+            scenario.gpus[0].processes[:] = [FakeProcess(number, sm=88)]
+
+        def card_with_it(number=number):
+            [card] = daemon.snapshot()["gpus"]
+            return card if [each["pid"] for each in card["processes"]] == [number] else None
+
+        given = {each["slurm_job"] or each["pod"] for each in eventually(card_with_it)["allocations"]}
+        assert given <= {str(number)}
+        eventually(lambda: card_with_it()["allocations"])
+        host.end(number)
+
+
+def test_a_late_answer_keeps_no_ended_pod_on_its_gpu_and_then_allocations_are_unknown(
+    host, kubelet, monkeypatch
+):
+    owners = Owners(host.paths._replace(kubelet_socket=kubelet.socket), patience=0.05)
+    start("kubelet", host, kubelet, 100)
+    first = snapshot(gpu(Process(100, 0)))
+    eventually(lambda: (seen := owners(first)).processes[0].namespace and holders(seen) == [["100"]])
+    kubelet.answering.clear()
+    eventually(lambda: kubelet.asked.clear() or (owners(first) and kubelet.asked.is_set()))
+    owners(first)
+    host.end(100)
+    assert holders(owners(snapshot(gpu()))) == [[]]
+    monkeypatch.setattr(polling, "LATE_SECONDS", 0)
+    assert doubts(owners(snapshot(gpu()))) == (["error"], ["error"])
+    kubelet.answering.set()
+    eventually(lambda: doubts(owners(snapshot(gpu()))) == (["up"], [None]))
+
+
+def test_a_job_keeps_the_gpu_that_its_process_has_left(host):
+    host.job_process(7, 42, 0)
+    owners = Owners(host.paths, patience=30)
+    assert [holders(owners(snapshot(card))) for card in (gpu(Process(7, 0)), gpu())] == [[["42"]]] * 2
+
+
+def test_a_settled_job_is_seen_to_start_a_step_and_to_end_at_once(host, monkeypatch):
+    host.job_process(7, 42, 0)
+    owners, idle, now = Owners(host.paths, patience=30), snapshot(gpu(), gpu(index=1)), clock.uptime()
+    for later in (0, 60):
+        monkeypatch.setattr(clock, "uptime", lambda later=later: now + later)
+        owners(idle)
+    host.process(8, cgroup=f"{SLURM_SCOPE}/job_42/step_0/user/task_0", SLURM_JOB_ID=42, SLURM_STEP_GPUS=1)
+    assert holders(owners(idle)) == [["42"], ["42"]]
+    monkeypatch.setattr(clock, "uptime", lambda: now + 120)
+    owners(idle)
+    host.end(7)
+    host.end(8)
+    assert holders(owners(idle)) == [[], []]
+
+
+def test_without_a_scheduler_nothing_is_in_doubt(host):
+    assert doubts(look(host, socket=str(host.root / "absent.sock"))) == ([], [None, None])
+
+
+def test_a_job_with_no_task_on_the_node_may_hold_any_gpu(host):
+    host.process(7, ["sleep"], uid=0, cgroup=f"{SLURM_SCOPE}/job_42/step_extern/user/task_special")
+    assert doubts(look(host)) == (["partial"], ["unsupported"] * 2)
+
+
+def test_slurm_without_cgroups_has_unknown_allocations_once_it_runs_a_job(host):
+    host.process(6, ["slurmd"], uid=0, cgroup="/system.slice/slurmd.service")
+    assert doubts(look(host)) == ([], [None, None])
+    host.process(7, ["slurmstepd: [42.batch]"], uid=0, cgroup="/system.slice/slurmd.service")
+    assert doubts(look(host)) == (["error"], ["error"] * 2)
+
+
+def test_a_scheduler_that_hangs_from_the_start_leaves_allocations_unknown(host, monkeypatch):
+    host.job_process(7, 42, 0)
+    freed = threading.Event()
+    monkeypatch.setattr(Procfs, "environment", lambda *_: freed.wait() and {})
+    assert doubts(Owners(host.paths, patience=0.01)(snapshot(gpu()))) == (["starting"], ["error"])
+    freed.set()
+
+
+def test_pods_without_the_kubelets_socket_have_unknown_allocations(host):
+    host.pod_process(7, "train")
+    assert doubts(look(host, socket=str(host.root / "absent.sock"))) == (["error"], ["error"] * 2)
+
+
+def test_a_job_whose_cgroup_tree_is_out_of_sight_leaves_allocations_unknown(host):
+    host.job_process(7, 42, "0,1")
+    shutil.rmtree(host.paths.cgroupfs)
+    assert doubts(look(host, gpu(Process(7, 0)), gpu(index=1))) == (["error"], ["error"] * 2)
+
+
+def test_a_task_that_blanked_its_environment_is_read_from_its_child(host):
+    host.process(7, cgroup=f"{SLURM_SCOPE}/job_42/step_batch/user/task_0")
+    host.job_process(8, 42, 1, born=60)
+    assert holders(look(host)) == [[], ["42"]]
+
+
+def test_a_job_that_names_anothers_gpu_takes_none_of_its_time(host):
+    owners = Owners(host.paths, patience=30)
+    host.job_process(7, 42, 0)
+    owners(snapshot(gpu()))
+    host.job_process(8, 41, "0,1", uid=1001)
+    for card in (gpu(), gpu(Process(7, 0))):
+        assert holders(owners(snapshot(card, gpu(index=1)))) == [["42"], ["41"]]
+    assert holders(look(host, gpu(Process(7, 0)))) == [["42"]]
+
+
+def test_jobs_with_shards_hold_a_gpu_together(host):
+    for pid, job in ((7, 41), (8, 42)):
+        host.job_process(pid, job, 0, SLURM_SHARDS_ON_NODE=1)
+    assert sorted(*holders(look(host, gpu(Process(7, 0))))) == ["41", "42"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "state"),
+    [
+        (pod("a", claim="c", claimed=[("gpu.nvidia.com", "gpu-0")]), [["a"], []], "up"),
+        (pod("a", claim="c", claimed=[("gpu.nvidia.com", "gpu-1")]), [[], []], "partial"),
+        (pod("a", claim="c", claimed=[("net.example.com", "gpu-0")]), [[], []], "up"),
+        (pod("a", claim="c"), [[], []], "partial"),
+        (pod("a", f"GPU-{POD_UID}-3"), [[], []], "partial"),
+        (pod("a", f"GPU-{POD_UID}"), [[], []], "up"),
+        (pod("a", "0", resource="nvidia.com/rdma_shared"), [[], []], "up"),
+    ],
+    ids=["claim", "index or minor", "network", "old kubelet", "unreadable id", "hidden GPU", "no GPU"],
+)
+def test_a_grant_is_placed_or_else_unknown_and_then_accuses_nobody(host, kubelet, given, expected, state):
+    kubelet.pods = [given]
+    host.pod_process(7, "a")
+    seen = look(host, gpu(Process(7, 0)), gpu(index=1, readings={"device": "nvidia2"}), socket=kubelet.socket)
+    assert (holders(seen), doubts(seen)[0]) == (expected, [state])
+    assert bool(seen.gpus[0].flags) == (state == "up" and not expected[0])
