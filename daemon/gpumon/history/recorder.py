@@ -40,7 +40,7 @@ class Recorder:
         if self._last is not None and abs(boot_time - self._boot_time) >= 0.5:
             self._flush()  # all of a batch is dated by one setting of the clock
         self._boot_time, self._boot = boot_time, snapshot.boot_id
-        if self._last is not None and any(amounts.gpu_seconds for amounts in entries.values()):
+        if self._last is not None and self._ledger.covered:
             self._spans.append((self._last, now))
         self._last = now
         self._usage.add(entries)

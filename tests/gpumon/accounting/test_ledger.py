@@ -50,6 +50,50 @@ def test_peak_memory_sums_over_gpus_but_not_over_time():
     assert (total[Owner("a")].peak_memory_bytes, total[Owner("a")].gpu_seconds) == (20, 4)
 
 
+def test_waste_is_the_time_held_and_not_used_and_idle_only_that_with_no_work():
+    ledger, total = Ledger(1), Entries()
+    cards = [
+        gpu(Process(7, 0, user="light"), utilization=0.02),
+        gpu(Process(8, 1, user="resting"), index=1),
+        gpu(Process(9, 2, user="unknown"), index=2, utilization=None),
+        gpu(
+            Process(10, 3, user="busy", utilization_ratio=0.9),
+            Process(11, 3, user="beside", utilization_ratio=0),
+            index=3,
+            utilization=0.9,
+        ),
+        gpu(index=4),
+    ]
+    for now in range(101):
+        total.add(ledger.book(snapshot(*cards), now))
+    found = {
+        user: total[user and Owner(user)] for user in ("light", "resting", "unknown", "busy", "beside", None)
+    }
+    assert [round(each.wasted_seconds) for each in found.values()] == [98, 100, 0, 0, 50, 0]
+    assert [each.idle_seconds for each in found.values()] == [0, 100, 0, 0, 50, 0]
+
+
+@pytest.mark.parametrize(("afterwards", "busy", "idle"), [(0.0, 0, 2), (1.0, 1.4, 0)])
+def test_the_last_work_of_an_ended_job_is_not_its_idle_successors(afterwards, busy, idle):
+    first, second = Process(7, 0, user="a", utilization_ratio=1), Process(8, 0, user="b", utilization_ratio=0)
+    cards = [gpu(first, utilization=1), gpu(second, utilization=0.4), gpu(second, utilization=afterwards)]
+    total = booked(enumerate(cards, 1))[Owner("b")]
+    assert (total.gpu_seconds, total.busy_seconds, total.idle_seconds) == (2, busy, idle)
+
+
+def test_a_moment_that_waits_for_the_next_is_covered_and_a_gap_after_it_is_not():
+    ledger, covered = Ledger(1), []
+    for now, processes in ((1, [Process(7, 0)]), (2, []), (500, [])):
+        ledger.book(snapshot(gpu(*processes, utilization=1)), now)
+        covered.append(ledger.covered)
+    assert covered == [False, True, False]
+
+
+def test_a_gpu_that_may_be_allocated_is_not_booked_as_known_to_be_unused():
+    total = booked((now, gpu(absent={"allocations": "forbidden"})) for now in (1, 2, 3))
+    assert (total[None].gpu_seconds, total[None].unknown_seconds) == (2, 2)
+
+
 def test_an_ended_workload_lingers_and_then_goes():
     workloads, entries = WorkloadTotals(), Entries()
     entries[Owner("a", "one")].gpu_seconds = entries[Owner("a", "two")].gpu_seconds = 1
