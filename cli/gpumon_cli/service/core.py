@@ -1,6 +1,7 @@
 """The part of the daemon that every feature builds on."""
 
 import os
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -52,6 +53,7 @@ class Service:
         cleanup.callback(self.monitor.source.close)
         self.broadcast = Broadcast()
         self.events = EventLog()
+        self.scrape_listeners: list[Callable[[Hashable], object]] = []  # told of each scrape's connection
         self.routers: list[APIRouter] = [
             readings_router(self.monitor),
             stream_router(self.monitor, self.broadcast),

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from gpumon.accounting import carry_over
 from gpumon.errors import NotFoundError, UnavailableError
 from gpumon.history.eras import Moment
 from gpumon.history.files import DamagedError, make_private, open_to_read
@@ -51,10 +52,14 @@ def install(service: Service, settings: Settings) -> None:
         log.warning("other users can read history, because its mode can't be changed: %s", failure)
     writer = _start_writer(service, settings) if settings.history else None
     recorder = Recorder(service.settings.interval, writer.submit if writer else None)
+    if writer and not service.settings.demo:
+        carry_over.restore(recorder.workloads, service.state_dir)
+        service.cleanup.callback(carry_over.save, recorder.workloads, service.state_dir)
     service.cleanup.callback(recorder.close)
     service.monitor.listeners["accounting"] = recorder
     clock = writer.now if writer else partial(Moment.now, None)
     service.routers.append(history_router(partial(_reading, writer), clock, service.settings.demo))
+    service.scrape_listeners.append(recorder.workloads.scraped)
     service.metrics += [
         *workload_metrics(recorder.workloads),
         Metric(

@@ -126,7 +126,9 @@ def allowed_hosts(settings: Settings, listener: socket.socket) -> tuple[str, ...
 def serve(service: Service, settings: Settings, sockets: list[socket.socket]) -> None:
     """Samples and serves until SIGTERM or SIGINT."""
     hosts = allowed_hosts(settings, sockets[0])
-    app = create_app(service.monitor, service.access, service.metrics, service.routers, hosts)
+    app = create_app(
+        service.monitor, service.access, service.metrics, service.routers, hosts, service.scrape_listeners
+    )
     tls = (settings.tls_cert_file, settings.tls_key_file) if settings.tls_cert_file else None
     limits = Limits(settings.max_connections, settings.client_timeout)
     service.broadcast.slots.most = limits.streams

@@ -1,12 +1,17 @@
-"""Running totals for Prometheus."""
+"""Running totals for Prometheus, which can count only what it sees a series gain."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpumon.accounting.ledger import Amounts, Entries
 from gpumon.accounting.shares import Owner
 
-LINGER_SECONDS = 150.0  # two scrapes at Prometheus's default interval, with room to spare
+# increase() carries an ended series on for half a scrape interval, which is 1 % of this at 30 s.
+LINGER_SECONDS = 1500.0
+LONGEST_SCRAPE_SECONDS = 75.0  # Prometheus's default interval, with room to spare
+MOST_SCRAPERS = 64
+_FURTHER = object()  # stands for every scraper past that, and never counts as served
 
 
 class Workload(NamedTuple):
@@ -16,18 +21,89 @@ class Workload(NamedTuple):
     slurm_job: str | None
 
 
+class Carried(NamedTuple):
+    """A counter as one daemon leaves it to the next."""
+
+    workload: Workload
+    amounts: Amounts
+    seconds_since_seen: float
+    published: bool
+
+
+class _Counter(NamedTuple):
+    amounts: Amounts
+    born: float
+
+
 class WorkloadTotals:
+    """A new workload is published at zero until every scraper has seen that, and then in full.
+
+    All scrapers get the same values, so none sees a counter fall when it changes its connection.
+    """
+
     def __init__(self) -> None:
         # Replaced, never resized, so that a scrape on another thread can walk it.
-        self.totals: Mapping[Workload, Amounts] = {}
-        self._last_seen: dict[Workload, float] = {}
+        self._counters: Mapping[Workload, _Counter] = {}
+        self._last_seen: dict[Workload, float] = {}  # the longest ago first
+        self._now = 0.0
+        self._scrapes: dict[Hashable, tuple[float, float]] = {}  # each scraper's last two
+        self._seen_at_zero_until = -math.inf
+        self._resuming: Sequence[Carried] = ()
+
+    @property
+    def totals(self) -> dict[Workload, Amounts]:
+        return {workload: counter.amounts for workload, counter in self._counters.items()}
+
+    @property
+    def published(self) -> dict[Workload, Amounts]:
+        until, zero = self._seen_at_zero_until, Amounts()
+        return {key: amounts if born <= until else zero for key, (amounts, born) in self._counters.items()}
+
+    def carried(self) -> Sequence[Carried]:
+        return self._resuming or [
+            Carried(workload, counter.amounts, self._now - seen, counter.born <= self._seen_at_zero_until)
+            for workload, seen in self._last_seen.items()
+            for counter in [self._counters[workload]]
+        ]
+
+    def resume(self, carried: Sequence[Carried]) -> None:
+        """Before the first booking, which dates them."""
+        self._resuming = carried
 
     def add(self, entries: Entries, now: float) -> None:
-        self._last_seen = {key: seen for key, seen in self._last_seen.items() if now - seen < LINGER_SECONDS}
-        totals = {workload: self.totals[workload] for workload in self._last_seen}
+        if carried := self._resuming:
+            self._resuming = ()
+            self._last_seen = {each.workload: now - each.seconds_since_seen for each in carried}
+            self._counters = {
+                each.workload: _Counter(each.amounts, -math.inf if each.published else now)
+                for each in carried
+            }
         for owner, amounts in entries.items():
             if isinstance(owner, Owner):
                 workload = Workload(owner.user, owner.pod, owner.namespace, owner.slurm_job)
-                totals.setdefault(workload, Amounts()).add(amounts)
+                if self._last_seen.pop(workload, None) is None:
+                    self._counters = {**self._counters, workload: _Counter(Amounts(), now)}
+                self._counters[workload].amounts.add(amounts)
                 self._last_seen[workload] = now
-        self.totals = totals
+        while (
+            self._last_seen and now - self._last_seen[oldest := next(iter(self._last_seen))] > LINGER_SECONDS
+        ):
+            del self._last_seen[oldest]
+            self._counters = {key: counter for key, counter in self._counters.items() if key != oldest}
+        self._now = now
+
+    def scraped(self, connection: Hashable) -> None:
+        """Called before each scrape, and never from two threads at once.
+
+        Each connection must have been given the zero twice, because a proxy may carry a pair of scrapers.
+        """
+        now = self._now  # of the last booking, so that a scrape at this time has every workload born by it
+        overdue = now - LONGEST_SCRAPE_SECONDS
+        self._scrapes = {key: times for key, times in self._scrapes.items() if times[1] > overdue}
+        if len(self._scrapes) >= MOST_SCRAPERS and connection not in self._scrapes:
+            connection = _FURTHER
+            self._scrapes[connection] = (-math.inf, -math.inf)
+        last = self._scrapes.setdefault(connection, (-math.inf, -math.inf))[1]
+        served = min(before_last for before_last, _ in self._scrapes.values())
+        self._seen_at_zero_until = max(self._seen_at_zero_until, overdue, served)
+        self._scrapes[connection] = (last, now)

@@ -1,6 +1,6 @@
 """The web application."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -28,6 +28,7 @@ def create_app(
     metrics: Sequence[Metric],
     routers: Iterable[APIRouter],
     allowed_hosts: Sequence[str] | None = None,
+    scrape_listeners: Sequence[Callable[[Hashable], object]] = (),
 ) -> FastAPI:
     """`routers` go under /api/v1. The read token guards all but the probes.
 
@@ -55,6 +56,8 @@ def create_app(
     @guarded.get("/metrics", response_class=PlainTextResponse, tags=["metrics"])
     async def get_metrics(request: Request) -> Response:
         """Prometheus's text format, or OpenMetrics where the Accept header asks for it."""
+        for listener in scrape_listeners if request.method == "GET" else ():
+            listener(request.client)
         body, content_type = exposition.render(monitor.latest, request.headers.get("accept", ""))
         return Response(body, media_type=content_type)
 

@@ -3,12 +3,13 @@
 from gpumon.accounting.workloads import Workload, WorkloadTotals
 from gpumon.model import Allocation, Snapshot
 from gpumon.owners.flags import FLAGS
-from gpumon_exporters.metrics.family import Metric, Series, gpu_labels
+from gpumon_exporters.metrics.family import Metric, Series, gpu_labels, per_gpu
 
 _AMOUNTS = {
     "gpu_seconds": "GPU time that the workload held. Those who share a GPU hold equal parts of it.",
     "busy_seconds": "GPU time that its work ran. On a shared GPU this can exceed the part that it held.",
     "idle_seconds": "GPU time that it held while known to do no work.",
+    "wasted_seconds": "GPU time that it held and is known not to have used. This includes its idle time.",
     "unknown_seconds": "GPU time that it held while its use could not be measured.",
     "energy_joules": "Its share of the energy of the GPUs that it held.",
 }
@@ -24,7 +25,23 @@ def _flags(snapshot: Snapshot) -> Series:
     return [((*gpu_labels(gpu), ("flag", flag)), 1) for gpu in snapshot.gpus for flag in gpu.flags]
 
 
+def _schedulers(snapshot: Snapshot) -> Series:
+    return [((("scheduler", each.name), ("state", each.state)), 1) for each in snapshot.schedulers]
+
+
 ALLOCATION_METRICS = (
+    Metric(
+        "gpumon_scheduler_info",
+        "A scheduler that runs the node. Its allocations are all known only in the state up.",
+        "scheduler, state",
+        _schedulers,
+    ),
+    Metric(
+        "gpumon_gpu_holders_unknown",
+        "1 while the GPU's allocations or processes are unknown, so that it may have unseen holders.",
+        "gpu, uuid",
+        per_gpu(lambda gpu: gpu.holders_unknown or None),
+    ),
     Metric(
         "gpumon_gpu_allocation_info",
         "A GPU or MIG instance that Kubernetes or Slurm gave to a workload.",
@@ -38,7 +55,7 @@ ALLOCATION_METRICS = (
 def workload_metrics(workloads: WorkloadTotals) -> list[Metric]:
     def counter(amount: str, help: str) -> Metric:
         def series(_: Snapshot) -> Series:
-            for workload, amounts in workloads.totals.items():
+            for workload, amounts in workloads.published.items():
                 yield tuple(zip(Workload._fields, workload, strict=True)), getattr(amounts, amount)
 
         return Metric(f"gpumon_workload_{amount}_total", help, ", ".join(Workload._fields), series)
