@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -6,9 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.fakes.fleet import idle
+from tests.fakes.host import FakeHost
+from tests.fakes.nvml.driver import FakeDriver
+from tests.fakes.nvml.profiles import h100
 from tests.fakes.nvml.scenario import FakeProcess
 from tests.fakes.targets.fixtures import NOBODY, cuda_fakes, cuda_process, needs_root  # noqa: F401
-from tests.harness import GPUMON, eventually
+from tests.harness import GPUMON, eventually, run_gpumon
 
 FOLDER = Path(__file__).parents[2] / "deploy/systemd"
 INSTALLED = "/opt/gpumon/bin/gpumon"
@@ -68,6 +73,61 @@ def test_with_the_units_capabilities_the_daemon_names_another_users_process(prog
         daemon = serve(env=driver.env, command=confined(program)).ready()
         assert "CapEff:\t0000000000000000" in Path(f"/proc/{daemon.process.pid}/status").read_text()
         eventually(lambda: daemon.metrics().find("gpumon_process_info", process="cat", user="nobody"), 10)
+
+
+@pytest.fixture
+def slurm_node(tmp_path, program, serve):
+    """Starts a daemon with the drop-ins' capabilities, beside a job that has 4 GPUs and uses 1."""
+    host, gpus = FakeHost(tmp_path / "host"), [h100(0), *(idle(h100(index)) for index in (1, 2, 3, 4))]
+    variables = {"SLURM_JOB_ID": "42", "SLURM_JOB_GPUS": "0,1,2,3"}
+    with subprocess.Popen(
+        [program("cat")], stdin=subprocess.PIPE, user="nobody", cwd="/", env=variables
+    ) as job:
+        host.job_process(7, 42, "")
+        environment = host.root / "proc/7/environ"
+        environment.unlink()
+        environment.symlink_to(f"/proc/{job.pid}/environ")  # so that the kernel decides who may read it
+        gpus[0].processes.append(FakeProcess(7, sm=88))
+        driver = FakeDriver(tmp_path, gpus)
+
+        def start(*drop_ins):
+            daemon = serve(*host.flags, env=driver.env, command=confined(program, *drop_ins)).ready()
+            eventually(lambda: daemon.snapshot()["schedulers"][0]["state"] != "starting")
+            cluster = run_gpumon("cluster", "--hosts", daemon.url, "--timeout", 30, "--json").stdout
+            doctor = run_gpumon("doctor", "--url", daemon.url, "--json", env=driver.env).stdout
+            [check] = (each for each in json.loads(doctor)["checks"] if each["name"] == "allocations")
+            return daemon, json.loads(cluster)["totals"], check
+
+        yield start
+
+
+@needs_root
+def test_the_manuals_install_steps_give_right_allocations(slurm_node):
+    steps = (FOLDER.parents[1] / "docs/slurm.md").read_text().split("```")[1]
+    daemon, totals, check = slurm_node(*re.findall(r"deploy/systemd/(\w+\.conf)", steps))
+    assert (totals["gpus_free"], totals["gpus_free_unknown"], check["status"]) == (1, 0, "ok")
+
+    def amounts():
+        metrics, names = daemon.metrics(), ("gpu", "busy", "idle", "wasted")
+        held, *rest = (metrics.value(f"gpumon_workload_{it}_seconds_total", slurm_job=42) for it in names)
+        return held and [each / held for each in rest]
+
+    eventually(lambda: amounts() == pytest.approx([0.22, 0.75, 0.78], abs=0.02))
+
+
+@needs_root
+def test_a_daemon_that_may_not_read_allocations_says_so_everywhere(slurm_node):
+    daemon, totals, check = slurm_node()
+    assert (totals["gpus_free"], totals["gpus_free_unknown"]) == (0, 4)
+    assert (check["status"], "slurm.conf" in check["action"]) == ("degraded", True)
+    metrics = daemon.metrics()
+    assert metrics.value("gpumon_scheduler_info", scheduler="slurm", state="forbidden") == 1
+    assert len(metrics.find("gpumon_gpu_holders_unknown")) == 5
+    assert {gpu["absent"]["allocations"] for gpu in daemon.snapshot()["gpus"]} == {"forbidden"}
+    told = (daemon.log, daemon.http.get("/").text, daemon.http.get("/api/v1/events").text)
+    for text in (*told, run_gpumon("--url", daemon.url).stdout):
+        assert "other users" in " ".join(text.split())
+    eventually(lambda: daemon.http.get("/api/v1/usage").json()["unheld"]["unknown_seconds"])
 
 
 @needs_root

@@ -55,3 +55,12 @@ class Prometheus:
         reply = self.http.get(f"/api/v1/{route}", params=parameters)
         assert reply.is_success, (parameters, reply.text)
         return reply.json()["data"]
+
+
+def backfill(promtool, folder, lines):
+    """Stores samples, as OpenMetrics lines with timestamps, for a Prometheus to be started in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "samples.txt").open("w") as file:
+        file.writelines(f"{line}\n" for line in (*lines, "# EOF"))
+    command = [promtool, "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=1000h"]
+    subprocess.run([*command, folder / "samples.txt", folder / "data"], check=True, stdout=subprocess.DEVNULL)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from gpumon.errors import GpumonError
 from gpumon.model import Gpu, Snapshot, number, text
 from gpumon_cli.client import Client
-from gpumon_cli.cluster.model import READINGS, FleetGpu, Node, Trouble, fleet_gpu, node, unreachable
+from gpumon_cli.cluster.model import READINGS, FleetGpu, Node, Survey, Trouble, fleet_gpu, node, unreachable
 from gpumon_exporters.schema import from_json
 
 LARGEST_SNAPSHOT_BYTES = 8 * 2**20
@@ -30,7 +30,7 @@ class Daemons:
         self._asking: dict[str, threading.Thread] = {}
         _allow_sockets(len(addresses))
 
-    def read(self) -> list[Node]:
+    def read(self) -> Survey:
         replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
         for address in self._clients:
             # A node that still drips its last reply is not asked again, so threads don't pile up.
@@ -45,7 +45,7 @@ class Daemons:
             while len(nodes) < len(self._clients):
                 address, reply = replies.get(timeout=max(0, deadline - time.monotonic()))
                 nodes[address] = _parse(address, reply)
-        return [nodes.get(address) or unreachable(address, self._silence) for address in self._clients]
+        return Survey([nodes.get(each) or unreachable(each, self._silence) for each in self._clients])
 
     @property
     def _silence(self) -> str:
@@ -63,7 +63,8 @@ class Daemons:
 
 
 def node_of(address: str, snapshot: Snapshot) -> Node:
-    return node(address, _problems(snapshot), map(_gpu, snapshot.gpus), snapshot.demo)
+    warnings = (f"{each.error} {each.action or ''}".strip() for each in snapshot.schedulers if each.error)
+    return node(address, _problems(snapshot), map(_gpu, snapshot.gpus), snapshot.demo, warnings)
 
 
 def _parse(address: str, reply: bytes | str) -> Node:
@@ -84,7 +85,17 @@ def _gpu(gpu: Gpu) -> FleetGpu:
         *((allocation.user, allocation.namespace) for allocation in gpu.allocations),
     ]
     readings = (number(gpu.readings, name) for name in READINGS)
-    return fleet_gpu(gpu.index, gpu.uuid, text(gpu.readings, "model"), status, owners, gpu.flags, readings)
+    return fleet_gpu(
+        gpu.index,
+        gpu.uuid,
+        text(gpu.readings, "model"),
+        status,
+        owners,
+        gpu.flags,
+        readings,
+        mig=bool(gpu.mig or number(gpu.readings, "mig_enabled")),
+        holders_unknown=gpu.holders_unknown,
+    )
 
 
 def _problems(snapshot: Snapshot) -> Iterator[Trouble]:

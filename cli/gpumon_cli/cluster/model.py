@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # The worst first, which is the order that nodes are shown in.
-STATUSES = ("unreachable", "failed", "degraded", "ok")
+STATUSES = ("unreachable", "failed", "degraded", "unknown", "ok")
 # A GPU that works or holds memory is taken, even where its processes can't be seen.
 FREE_BELOW_RATIO = 0.05
 
@@ -24,6 +24,7 @@ class FleetGpu(NamedTuple):
     model: str | None
     status: str
     free: bool
+    free_unknown: bool  # nothing shows it to be taken, but something that might is missing
     users: tuple[str, ...]
     namespaces: tuple[str, ...]
     flags: tuple[str, ...]
@@ -44,6 +45,12 @@ class Node(NamedTuple):
     problems: tuple[Trouble, ...] = ()
     gpus: tuple[FleetGpu, ...] = ()
     demo: bool = False
+    warnings: tuple[str, ...] = ()  # why its allocations are unknown
+
+
+class Survey(NamedTuple):
+    nodes: list[Node]
+    warnings: tuple[str, ...] = ()
 
 
 class Totals(NamedTuple):
@@ -61,6 +68,9 @@ class Totals(NamedTuple):
     memory_used_bytes: float | None
     memory_total_bytes: float | None
     power_watts: float | None
+    gpus_free_unknown: int
+    gpus_with_sm: int  # those that `sm_active_ratio` covers
+    utilization_with_sm_ratio: float | None  # of those same GPUs, and so the one to compare it with
 
 
 class Fleet(NamedTuple):
@@ -69,6 +79,7 @@ class Fleet(NamedTuple):
     matching: Totals | None  # of `nodes`, where a filter leaves some out
     nodes: tuple[Node, ...]
     demo: bool  # whether the totals include a recording, though a filter may leave its node out
+    warnings: tuple[str, ...] = ()  # the query server's own, as when part of the fleet is missing
 
 
 class Filter(NamedTuple):
@@ -86,18 +97,27 @@ def fleet_gpu(
     owners: Sequence[tuple[str | None, str | None]],
     flags: Iterable[str],
     readings: Iterable[float | None],
+    *,
+    mig: bool,
+    holders_unknown: bool,
 ) -> FleetGpu:
     """`owners` has the user and the namespace of each compute process and each allocation."""
     # One node's nonsense must not spoil the fleet's totals. NaN fails the comparison too.
     values = [float(value) if value is not None and abs(value) < 1e15 else None for value in readings]
     utilization, _, used, total, *_ = values
-    unused = (utilization or 0) < FREE_BELOW_RATIO and (used or 0) < FREE_BELOW_RATIO * (total or 1)
+    full = used is not None and total is not None and used >= FREE_BELOW_RATIO * total
+    taken = bool(owners) or (utilization or 0) >= FREE_BELOW_RATIO or full
+    # Under MIG a GPU gives no utilization, and one that shares the host's memory gives no figure for that.
+    read = (used is None) == (total is None) and (utilization is not None or (mig and used is not None))
+    known = read and not holders_unknown and status != "unknown"
+    candidate = status in ("ok", "unknown") and not taken
     return FleetGpu(
         index,
         uuid,
         model,
         status,
-        status == "ok" and not owners and unused,
+        candidate and known,
+        candidate and not known,
         tuple(sorted({user for user, _ in owners if user})),
         tuple(sorted({namespace for _, namespace in owners if namespace})),
         tuple(sorted(flags)),
@@ -105,33 +125,38 @@ def fleet_gpu(
     )
 
 
-def node(address: str, problems: Iterable[Trouble], gpus: Iterable[FleetGpu], demo: bool) -> Node:
+def node(
+    address: str, problems: Iterable[Trouble], gpus: Iterable[FleetGpu], demo: bool, warnings: Iterable[str]
+) -> Node:
     found, ordered = list(problems), tuple(sorted(gpus, key=lambda gpu: gpu.index))
     explained = {problem.gpu for problem in found}
     if None not in explained:  # the daemon gives no verdict on a GPU that it may not open
         unread = (gpu for gpu in ordered if gpu.status != "ok" and gpu.index not in explained)
         found += [Trouble("gpu-down", gpu.status, gpu.index, "gpumon can't read it.") for gpu in unread]
     found.sort(key=lambda problem: (STATUSES.index(problem.status), problem.gpu or 0, problem.cause))
-    return Node(address, found[0].status if found else "ok", tuple(found), ordered, demo)
+    return Node(address, found[0].status if found else "ok", tuple(found), ordered, demo, tuple(warnings))
 
 
 def unreachable(address: str, reason: str) -> Node:
     return Node(address, "unreachable", (Trouble("unreachable", "unreachable", reason=reason),))
 
 
-def fleet(nodes: Sequence[Node], wanted: Filter) -> Fleet:
+def fleet(nodes: Sequence[Node], wanted: Filter, warnings: tuple[str, ...] = ()) -> Fleet:
     filtered = wanted != Filter()
     chosen = [part for node in nodes if (part := _part(node, wanted))] if filtered else list(nodes)
     chosen.sort(key=lambda node: (STATUSES.index(node.status), _natural(node.address)))
     matching, demo = totals(chosen) if filtered else None, any(node.demo for node in nodes)
-    return Fleet(time.time(), totals(nodes), matching, tuple(chosen), demo)
+    return Fleet(time.time(), totals(nodes), matching, tuple(chosen), demo, warnings)
 
 
 def totals(nodes: Sequence[Node]) -> Totals:
     gpus = [gpu for node in nodes for gpu in node.gpus]
 
-    def total(reading: str) -> float | None:
-        values = [value for gpu in gpus if (value := getattr(gpu, reading)) is not None]
+    with_sm = [gpu for gpu in gpus if gpu.sm_active_ratio is not None]
+    with_sm = [gpu for gpu in with_sm if gpu.utilization_ratio is not None] or with_sm
+
+    def total(reading: str, among: Sequence[FleetGpu] = gpus) -> float | None:
+        values = [value for gpu in among if (value := getattr(gpu, reading)) is not None]
         return sum(values) / (len(values) if reading.endswith("_ratio") else 1) if values else None
 
     return Totals(
@@ -142,7 +167,14 @@ def totals(nodes: Sequence[Node]) -> Totals:
         sum(any(flag.endswith("_idle") for flag in gpu.flags) for gpu in gpus),
         sum(gpu.status == "degraded" for gpu in gpus),
         sum(gpu.status == "failed" for gpu in gpus),
-        *map(total, READINGS[:-1]),
+        total("utilization_ratio"),
+        total("sm_active_ratio", with_sm),
+        total("memory_used_bytes"),
+        total("memory_total_bytes"),
+        total("power_watts"),
+        sum(gpu.free_unknown for gpu in gpus),
+        len(with_sm),
+        total("utilization_ratio", with_sm),
     )
 
 

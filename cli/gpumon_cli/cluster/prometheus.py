@@ -5,7 +5,7 @@ import http.client
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from operator import itemgetter
@@ -14,7 +14,17 @@ from urllib.parse import unquote, urlencode
 
 from gpumon import errors
 from gpumon_cli.client import Client
-from gpumon_cli.cluster.model import READINGS, STATUSES, FleetGpu, Node, Trouble, fleet_gpu, node, unreachable
+from gpumon_cli.cluster.model import (
+    READINGS,
+    STATUSES,
+    FleetGpu,
+    Node,
+    Survey,
+    Trouble,
+    fleet_gpu,
+    node,
+    unreachable,
+)
 
 DEFAULT_PORT = 9090
 
@@ -24,6 +34,15 @@ Samples = list[tuple[Labels, float]]
 _GPU = "instance, gpu, uuid"  # a lost GPU's index may have passed to another
 # Without honor_labels, a workload's namespace arrives as exported_namespace.
 _OWNER = f"{_GPU}, user, namespace, exported_namespace"
+# Every node has this series, and it sorts after the others, so it comes only where those were not cut off.
+_WITNESS = "gpumon_sample_interval_seconds"
+
+
+def _witnessed(by: str, names: str, matchers: str = "") -> str:
+    """For series whose absence is good news, which a partial answer can't be trusted to give."""
+    return f'group by (__name__, {by}) ({{__name__=~"{names}|{_WITNESS}",{matchers}@}})'
+
+
 # @ stands for the selector. Grouping by instance makes one node of a daemon that is scraped twice.
 QUERIES = {
     # A daemon that has never answered is known only by its job's name.
@@ -32,14 +51,17 @@ QUERIES = {
     "target_namespaces": 'group by (instance, namespace) (gpumon_build_info{namespace!="",@})',
     "demo": "group by (instance) (gpumon_demo{@} == 1)",
     "driver_down": 'group by (instance, state) (gpumon_driver_info{state!="up",@})',
-    "node_problems": "group by (instance, cause, status) (gpumon_node_problem{@})",
-    "gpu_problems": f"group by ({_GPU}, cause, status) (gpumon_gpu_problem{{@}})",
+    "schedulers": 'group by (instance, scheduler, state) (gpumon_scheduler_info{state!="up",@})',
+    "node_problems": _witnessed("instance, cause, status", "gpumon_node_problem"),
+    "gpu_problems": _witnessed(f"{_GPU}, cause, status", "gpumon_gpu_problem"),
     "gpus": f"group by ({_GPU}, model) (gpumon_gpu_info{{@}})",
+    "mig": f"group by ({_GPU}) (gpumon_gpu_mig_enabled{{@}} == 1)",
     "flags": f"group by ({_GPU}, flag) (gpumon_gpu_flag{{@}} == 1)",
-    "owners": f'group by ({_OWNER}) (gpumon_process_info{{kind!="graphics",@}} '
-    "or gpumon_gpu_allocation_info{@})",
+    "owners": _witnessed(_OWNER, "gpumon_process_info|gpumon_gpu_allocation_info", 'kind!="graphics",'),
+    "holders_unknown": _witnessed(_GPU, "gpumon_gpu_holders_unknown"),
     **{name: f"max by ({_GPU}) (gpumon_gpu_{name}{{@}})" for name in READINGS},
 }
+_MISSING = "Some of its series are missing from the answer."
 
 
 class Prometheus(Client):
@@ -64,32 +86,39 @@ class Prometheus(Client):
         if tenant:
             self._headers["X-Scope-OrgID"] = tenant
 
-    def read(self) -> list[Node]:
+    def read(self) -> Survey:
         try:
             with ThreadPoolExecutor(len(QUERIES)) as pool:
-                answers = dict(zip(QUERIES, pool.map(self._query, QUERIES.values()), strict=True))
+                replies = dict(zip(QUERIES, pool.map(self._query, QUERIES.values()), strict=True))
+            answers = {query: samples for query, (samples, _) in replies.items()}
+            partial = {query for query, (_, warnings) in replies.items() if warnings}
             some_down = any(not up for _, up in answers["targets"])
-            nodes = list(nodes_of(answers, self._scrape_errors() if some_down else {}))
+            nodes = list(nodes_of(answers, self._scrape_errors() if some_down else {}, partial))
         except (ValueError, LookupError, TypeError):
             raise errors.UnavailableError(f"{self.url} does not answer as Prometheus does") from None
+        warnings = tuple(dict.fromkeys(each for _, warnings in replies.values() for each in warnings))
+        if not nodes and warnings:
+            raise errors.UnavailableError(f"{self.url} gives no node, and warns: {warnings[0][:300]}")
         if not nodes:
             matching = f" that matches {self._selector}" if self._selector else ""
             raise errors.NotFoundError(f"{self.url} scrapes no gpumon daemon{matching}")
-        return nodes
+        return Survey(nodes, warnings)
 
-    def _query(self, query: str) -> Samples:
-        data = self._data("query?" + urlencode({"query": query.replace("@", self._selector)}))
-        return [(sample["metric"], float(sample["value"][1])) for sample in data["result"]]
+    def _query(self, query: str) -> tuple[Samples, list[str]]:
+        """With the warnings by which Thanos and its peers say that an answer is partial."""
+        reply = self._get("query?" + urlencode({"query": query.replace("@", self._selector)}))
+        samples = [(sample["metric"], float(sample["value"][1])) for sample in reply["data"]["result"]]
+        return samples, [str(warning) for warning in reply.get("warnings") or ()]
 
     def _scrape_errors(self) -> dict[str, str]:
         """Only a server that does the scraping knows them."""
         with suppress(errors.GpumonError, ValueError, LookupError, TypeError):
-            targets = self._data("targets?state=active")["activeTargets"]
+            targets = self._get("targets?state=active")["data"]["activeTargets"]
             return {it["labels"]["instance"]: it["lastError"] for it in targets if it["lastError"]}
         return {}
 
-    def _data(self, path: str) -> Any:
-        return json.loads(self.fetch("GET", f"/api/v1/{path}", timeout=self._timeout))["data"]
+    def _get(self, path: str) -> Any:
+        return json.loads(self.fetch("GET", f"/api/v1/{path}", timeout=self._timeout))
 
     def _refusal(self, response: http.client.HTTPResponse) -> errors.GpumonError:
         if response.status in (401, 403):
@@ -106,18 +135,31 @@ class Prometheus(Client):
         return errors.UnavailableError(f"{self.url} answered {response.status} {response.reason}")
 
 
-def nodes_of(answers: Mapping[str, Samples], scrape_errors: Mapping[str, str]) -> Iterator[Node]:
+def nodes_of(
+    answers: Mapping[str, Samples], scrape_errors: Mapping[str, str], partial: Collection[str] = ()
+) -> Iterator[Node]:
+    """`partial` names the queries whose answers may lack series."""
+
     def by(key: Callable[[Labels], Hashable], query: str) -> dict[Hashable, list[Labels]]:
         groups = defaultdict(list)
         for labels, _ in answers[query]:
-            groups[key(labels)].append(labels)
+            if labels.get("__name__") != _WITNESS:
+                groups[key(labels)].append(labels)
         return groups
 
-    gpus, demos, drivers, node_problems, gpu_problems = (
+    witnessed = {
+        query: {labels["instance"] for labels, _ in answers[query] if labels.get("__name__") == _WITNESS}
+        for query in partial
+    }
+
+    def may_lack(address: str, *queries: str) -> bool:
+        return any(address not in witnessed[query] for query in queries if query in partial)
+
+    gpus, demos, drivers, schedulers, node_problems, gpu_problems = (
         by(itemgetter("instance"), query)
-        for query in ("gpus", "demo", "driver_down", "node_problems", "gpu_problems")
+        for query in ("gpus", "demo", "driver_down", "schedulers", "node_problems", "gpu_problems")
     )
-    flags, owners = by(_gpu_key, "flags"), by(_gpu_key, "owners")
+    flags, owners, mig, unknown = (by(_gpu_key, it) for it in ("flags", "owners", "mig", "holders_unknown"))
     # Kubernetes gives gpumon's own namespace to every series that has none.
     own_namespace = {labels["instance"]: labels["namespace"] for labels, _ in answers["target_namespaces"]}
     readings = [{_gpu_key(labels): value for labels, value in answers[name]} for name in READINGS]
@@ -128,11 +170,15 @@ def nodes_of(answers: Mapping[str, Samples], scrape_errors: Mapping[str, str]) -
         return labels.get("user"), labels.get("exported_namespace", theirs)
 
     def gpu(labels: Labels) -> FleetGpu:
-        key = _gpu_key(labels)
+        key, address = _gpu_key(labels), labels["instance"]
         values = [reading.get(key) for reading in readings]
         # The same as gpumon_gpu_up and gpumon_gpu_health say, without reading their many series.
-        statuses = [it["status"] for it in gpu_problems[labels["instance"]] if _gpu_key(it) == key]
-        statuses.append("failed" if values.count(None) == len(values) else "ok")
+        statuses = [it["status"] for it in gpu_problems[address] if _gpu_key(it) == key]
+        if values.count(None) == len(values):
+            statuses.append("unknown" if may_lack(address, *READINGS) else "failed")
+        statuses.append("unknown" if may_lack(address, "gpu_problems", "node_problems") else "ok")
+        # In a partial answer, no figure for memory does not show that the GPU has none of its own.
+        cut_off = None in values[2:4] and may_lack(address, "memory_used_bytes", "memory_total_bytes")
         return fleet_gpu(
             int(labels["gpu"]),
             labels.get("uuid"),
@@ -141,6 +187,8 @@ def nodes_of(answers: Mapping[str, Samples], scrape_errors: Mapping[str, str]) -
             [owner(it) for it in owners.get(key, ())],
             [it["flag"] for it in flags.get(key, ())],
             values,
+            mig=key in mig,
+            holders_unknown=key in unknown or cut_off or may_lack(address, "owners", "holders_unknown"),
         )
 
     for target, up in answers["targets"]:
@@ -154,7 +202,14 @@ def nodes_of(answers: Mapping[str, Samples], scrape_errors: Mapping[str, str]) -
         ]
         problems += [Trouble(it["cause"], it["status"], int(it["gpu"])) for it in gpu_problems[address]]
         distinct = {_gpu_key(labels): labels for labels in gpus[address]}
-        yield node(address, problems, map(gpu, distinct.values()), address in demos)
+        found = [*map(gpu, distinct.values())]
+        if any(each.status == "unknown" for each in found) or (partial and not found and not problems):
+            problems.append(Trouble("series-missing", "unknown", reason=_MISSING))
+        warnings = (
+            f"The allocations of {it['scheduler']} are unknown ({it['state']}): see `gpumon doctor` there."
+            for it in schedulers[address]
+        )
+        yield node(address, problems, found, address in demos, warnings)
 
 
 def _gpu_key(labels: Labels) -> Hashable:

@@ -11,7 +11,8 @@ from gpumon_cli.console import cells
 from gpumon_cli.console.frame import notice, stamp
 from gpumon_cli.console.layout import Cell, Column, table
 
-_STYLES = cells.STATUS_STYLES | {"unreachable": "bold red"}
+_STYLES = cells.STATUS_STYLES | {"unreachable": "bold red", "unknown": "yellow"}
+_MOST_WARNINGS = 5
 
 
 class Row(NamedTuple):
@@ -24,12 +25,16 @@ def frame(fleet: Fleet, width: int) -> list[Text]:
     lines = [Text.assemble(("gpumon cluster", "bold cyan"), "  ", stamp(fleet.timestamp_seconds))]
     if fleet.demo:
         lines += notice("DEMO: some of the fleet's nodes play a recording.", "bold magenta", width)
+    for warning in fleet.warnings[:_MOST_WARNINGS]:
+        lines += notice(f"Warning: the answer may be partial: {warning[:400]}", "bold yellow", width)
     lines += _wrapped(_summary(fleet.totals), width)
     if fleet.matching:
         matched = f"{_count(fleet.matching.gpus, 'GPU')} on {_count(fleet.matching.nodes, 'node')}"
         lines.append(Text(f"Matching: {matched}", "bold"))
     # Before the table, where a large fleet can't push them off the screen.
-    if notes := [line for note in _notes(fleet.nodes) for line in notice(*note, width)]:
+    if notes := [
+        line for note in (*_notes(fleet.nodes), *_warnings(fleet.nodes)) for line in notice(*note, width)
+    ]:
         lines += [rule, *notes]
     if fleet.nodes:
         columns = [column for column in COLUMNS if fleet.matching or column.title != "Which"]
@@ -44,6 +49,7 @@ def _summary(total: Totals) -> Iterator[Text]:
     yield Text(_count(total.gpus, "GPU"), "bold")
     yield Text(f"{total.gpus_free} free", "green")
     for count, what, style in (
+        (total.gpus_free_unknown, "unknown", _STYLES["unknown"]),
         (total.gpus_idle, "held idle", "yellow"),
         (total.gpus_degraded, "degraded", _STYLES["degraded"]),
         (total.gpus_failed, "failed", _STYLES["failed"]),
@@ -52,7 +58,7 @@ def _summary(total: Totals) -> Iterator[Text]:
             yield Text(f"{count} {what}", style)
     for name, value in (
         ("util", cells.percent(total.utilization_ratio)),
-        ("SM", cells.percent(total.sm_active_ratio)),
+        ("SM", _sm_activity(total)),
         ("memory", _memory(total)),
         ("power", _power(total)),
     ):
@@ -75,6 +81,28 @@ def _notes(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
         for problem in node.problems:
             place = node.address if problem.gpu is None else f"{node.address} GPU {problem.gpu}"
             yield f"{place}: {(problem.reason or problem.cause)[:400]}", _STYLES[problem.status]
+
+
+def _warnings(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
+    """A faulty install is the same on every node, and is said once."""
+    places: dict[str, list[str]] = {}
+    for node in nodes:
+        for warning in node.warnings:
+            places.setdefault(warning, []).append(node.address)
+    for warning, (first, *others) in places.items():
+        yield f"{first}{f' and {len(others)} more' * bool(others)}: {warning[:400]}", _STYLES["unknown"]
+
+
+def _sm_activity(total: Totals) -> Cell:
+    """Where only some GPUs report it, it comes with the utilization of those same GPUs."""
+    activity, utilization = (
+        cells.percent(total.sm_active_ratio),
+        cells.percent(total.utilization_with_sm_ratio),
+    )
+    if activity is None or total.gpus_with_sm == total.gpus:
+        return activity
+    beside = (" at util ", utilization) if utilization else ()
+    return Text.assemble(activity, *beside, f" on {total.gpus_with_sm} of {total.gpus} GPUs")
 
 
 def _count(count: int, noun: str) -> str:
@@ -113,7 +141,22 @@ def _status(row: Row) -> Cell:
 
 
 def _known(row: Row, count: int) -> Cell:
-    return None if row.node.status == "unreachable" else str(count)
+    return None if row.node.status in ("unreachable", "unknown") and not row.node.gpus else str(count)
+
+
+def _idle(row: Row) -> Cell:
+    return (
+        "?"
+        if row.totals.gpus_free_unknown and not row.totals.gpus_idle
+        else _known(row, row.totals.gpus_idle)
+    )
+
+
+def _free(row: Row) -> Cell:
+    free, unknown = row.totals.gpus_free, row.totals.gpus_free_unknown
+    if unknown or row.node.status == "unknown":
+        return Text(f"{free}+?" if free else "?", _STYLES["unknown"])
+    return _known(row, free)
 
 
 COLUMNS: tuple[Column[Row], ...] = (
@@ -121,11 +164,11 @@ COLUMNS: tuple[Column[Row], ...] = (
     Column("Status", _status, left=True),
     Column("GPUs", lambda row: _known(row, row.totals.gpus)),
     Column("Which", lambda row: ",".join(str(gpu.index) for gpu in row.node.gpus) or None, left=True),
-    Column("Free", lambda row: _known(row, row.totals.gpus_free)),
-    Column("Idle", lambda row: _known(row, row.totals.gpus_idle), rank=3),
+    Column("Free", _free),
+    Column("Idle", _idle, rank=3),
     Column("Model", _models, rank=1, left=True, least=9, most=32),
     Column("Util", lambda row: cells.percent(row.totals.utilization_ratio)),
-    Column("SM", lambda row: cells.percent(row.totals.sm_active_ratio), rank=4),
+    Column("SM", lambda row: _sm_activity(row.totals), rank=4),
     Column("Memory", lambda row: _memory(row.totals), rank=2),
     Column("Power", lambda row: _power(row.totals), rank=5),
     Column("Temp", _hottest, rank=6),

@@ -78,19 +78,21 @@ def run(args: argparse.Namespace) -> int:
     ticker = Ticker(args.interval or 1)
     with Screen(sys.stdout, live=bool(args.interval)) as screen:
 
-        def show(fleet: model.Fleet) -> None:
+        def show(survey: model.Survey) -> model.Fleet:
+            fleet = model.fleet(survey.nodes, wanted, survey.warnings)
             if args.json:
                 print(to_json(fleet), flush=True)
             else:
                 screen.show(frame(fleet, screen.width))
+            return fleet
 
         ticker.beat()
-        show(fleet := model.fleet(read(), wanted))
+        fleet = show(read())
         while args.interval:
             time.sleep(ticker.remaining())
             ticker.beat()
             try:
-                show(model.fleet(read(), wanted))
+                show(read())
             except GpumonError as error:  # a loop outlasts a restart of Prometheus
                 if args.json:
                     print(json.dumps({"timestamp_seconds": time.time(), "error": str(error)}), flush=True)
@@ -101,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _reader(args: argparse.Namespace) -> Callable[[], list[model.Node]]:
+def _reader(args: argparse.Namespace) -> Callable[[], model.Survey]:
     token = read_token(args.token_file)
     if args.hosts is None:
         timeout = args.timeout or PROMETHEUS_TIMEOUT_SECONDS

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpumon.model import Allocation, Driver, Gpu, Health, Process, Snapshot
+from gpumon.model import Allocation, Driver, Gpu, Health, Process, Scheduler, Snapshot
 from gpumon.model.health import Problem
 from gpumon_cli.client import Client
 from gpumon_cli.cluster.daemons import node_of
@@ -75,7 +75,7 @@ def closed_port():
 def test_filters_choose_gpus_and_the_troubled_come_first(wanted, expected):
     found = fleet(FLEET, wanted)
     assert [(node.address, [gpu.index for gpu in node.gpus]) for node in found.nodes] == [*expected.items()]
-    assert found.totals == (5, 1, 7, 3, 0, 1, 0, 2 / 7, None, 40 * GIB, 560 * GIB, 1700)
+    assert found.totals == (5, 1, 7, 3, 0, 1, 0, 2 / 7, None, 40 * GIB, 560 * GIB, 1700, 0, 0, None)
 
 
 def test_a_gpu_is_free_under_a_display_server_but_not_under_unseen_work():
@@ -83,6 +83,35 @@ def test_a_gpu_is_free_under_a_display_server_but_not_under_unseen_work():
     found = node_of("n", snapshot(display, gpu(1, used=20 * GIB), Gpu(2, None, {}, "forbidden")))
     assert [gpu.free for gpu in found.gpus] == [True, False, False]
     assert [(problem.gpu, problem.cause) for problem in found.problems] == [(2, "gpu-down")]
+
+
+def text_of(found):
+    return " ".join(" ".join(line.plain for line in frame(found, 200)).split())
+
+
+def test_means_that_are_compared_cover_the_same_gpus_and_say_so():
+    def node(name, count, **readings):
+        return node_of(name, snapshot(*(Gpu(index, f"GPU-{index}", readings) for index in range(count))))
+
+    new, old = (
+        node("new", 8, utilization_ratio=0.88, sm_active_ratio=0.78),
+        node("old", 12, utilization_ratio=0.18),
+    )
+    found = fleet([new, old], Filter())
+    assert (found.totals.gpus_with_sm, found.totals.utilization_with_sm_ratio) == (8, pytest.approx(0.88))
+    assert "util 46% SM 78% at util 88% on 8 of 20 GPUs" in text_of(found)
+    assert "util 88% SM 78% ─" in text_of(fleet([new], Filter()))
+
+
+@pytest.mark.parametrize("missing", ["allocations", "processes"])
+def test_a_gpu_whose_holders_are_unknown_is_not_free(missing):
+    unread = (Scheduler("slurm", "forbidden", "They can't be read.", "Mend it."),)
+    seen = snapshot(gpu(0, absent={missing: "forbidden"}), gpu(1, user="ada"))._replace(schedulers=unread)
+    found = fleet([node_of(name, seen) for name in ("n1", "n2")], Filter())
+    assert "4 GPUs 0 free 2 unknown" in text_of(found)
+    assert "n1 and 1 more: They can't be read. Mend it." in text_of(found)
+    assert "n1 ok 2 ? ?" in text_of(found)
+    assert not fleet(found.nodes, Filter(free=1)).nodes
 
 
 @pytest.mark.parametrize("width", [60, 80, 200])
