@@ -34,6 +34,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has fewer GPUs than it should."
           action: Drain the node, see what `lspci` and `dmesg` say, and reboot it.
+      - alert: GpumonAllocationsUnknown
+        expr: gpumon_scheduler_info{state=~"forbidden|error"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "gpumon on {{ $labels.instance }} can't read the allocations of {{ $labels.scheduler }}."
+          action: Jobs' idle GPUs are missing from their accounts. `gpumon doctor` on the node gives the cure.
 
   - name: gpumon-gpus
     rules:
@@ -168,11 +175,59 @@ groups:
         expr: sum without (gpu, uuid) (gpumon_gpu_memory_total_bytes)
       - record: instance:gpumon_gpu_power_watts:sum
         expr: sum without (gpu, uuid) (gpumon_gpu_power_watts)
+      # rate() extrapolates, which skews short jobs, so it is used only across a reset.
+      # A daemon that is scraped twice counts once.
       - record: owner:gpumon_workload_gpu_seconds:rate5m
-        expr: sum by (user, namespace, exported_namespace) (rate(gpumon_workload_gpu_seconds_total[5m]))
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_gpu_seconds_total[5m])
+                - (gpumon_workload_gpu_seconds_total offset 5m or min_over_time(gpumon_workload_gpu_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_gpu_seconds_total[5m]) > 0
+              or rate(gpumon_workload_gpu_seconds_total[5m])))
       - record: owner:gpumon_workload_busy_seconds:rate5m
-        expr: sum by (user, namespace, exported_namespace) (rate(gpumon_workload_busy_seconds_total[5m]))
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_busy_seconds_total[5m])
+                - (gpumon_workload_busy_seconds_total offset 5m or min_over_time(gpumon_workload_busy_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_busy_seconds_total[5m]) > 0
+              or rate(gpumon_workload_busy_seconds_total[5m])))
       - record: owner:gpumon_workload_idle_seconds:rate5m
-        expr: sum by (user, namespace, exported_namespace) (rate(gpumon_workload_idle_seconds_total[5m]))
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_idle_seconds_total[5m])
+                - (gpumon_workload_idle_seconds_total offset 5m or min_over_time(gpumon_workload_idle_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_idle_seconds_total[5m]) > 0
+              or rate(gpumon_workload_idle_seconds_total[5m])))
+      - record: owner:gpumon_workload_wasted_seconds:rate5m
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_wasted_seconds_total[5m])
+                - (gpumon_workload_wasted_seconds_total offset 5m or min_over_time(gpumon_workload_wasted_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_wasted_seconds_total[5m]) > 0
+              or rate(gpumon_workload_wasted_seconds_total[5m])))
+      - record: owner:gpumon_workload_unknown_seconds:rate5m
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_unknown_seconds_total[5m])
+                - (gpumon_workload_unknown_seconds_total offset 5m or min_over_time(gpumon_workload_unknown_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_unknown_seconds_total[5m]) > 0
+              or rate(gpumon_workload_unknown_seconds_total[5m])))
       - record: owner:gpumon_workload_energy_joules:rate5m
-        expr: sum by (user, namespace, exported_namespace) (rate(gpumon_workload_energy_joules_total[5m]))
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_energy_joules_total[5m])
+                - (gpumon_workload_energy_joules_total offset 5m or min_over_time(gpumon_workload_energy_joules_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_energy_joules_total[5m]) > 0
+              or rate(gpumon_workload_energy_joules_total[5m])))

@@ -14,6 +14,17 @@ def gpu(name: str, matchers: str = "") -> str:
     return f"gpumon_gpu_{name}{{{NODES}{matchers and ','}{matchers}}}"
 
 
+def once(name: str) -> str:
+    """For sums and counts, in which a daemon that is scraped twice must count once."""
+    return f"max by ({EACH}) ({gpu(name)})"
+
+
+def compared(name: str) -> str:
+    """Over the GPUs that give both utilization and SM activity, so that the means can be compared."""
+    other = "sm_active_ratio" if name == "utilization_ratio" else "utilization_ratio"
+    return f"{gpu(name)} and {gpu(other)}"
+
+
 def count(series: str) -> str:
     return f"count({series}) or vector(0)"
 
@@ -24,11 +35,19 @@ UNREACHABLE = (
 )
 HEALTHY = gpu("health", 'status="ok"') + " == 1"
 COMPUTING = f'gpumon_process_info{{{NODES},kind!="graphics"}}'
-FREE = (
-    f"{HEALTHY} unless on ({EACH}) ({COMPUTING} "
-    f"or {gpu('allocation_info')} or {gpu('utilization_ratio')} >= {FREE_BELOW_RATIO} "
-    f"or {gpu('memory_used_bytes')} / {gpu('memory_total_bytes')} >= {FREE_BELOW_RATIO})"
+HELD = f"group by ({EACH}) ({COMPUTING} or {gpu('allocation_info')})"
+USED, INSTALLED = gpu("memory_used_bytes"), gpu("memory_total_bytes")
+NOT_TAKEN = (
+    f"group by ({EACH}) ({HEALTHY}) unless on ({EACH}) ({HELD} "
+    f"or {gpu('utilization_ratio')} >= {FREE_BELOW_RATIO} or {USED} / {INSTALLED} >= {FREE_BELOW_RATIO})"
 )
+# Under MIG a GPU gives no utilization, and one that shares the host's memory gives no figure for that.
+FULLY_READ = (
+    f"(({gpu('utilization_ratio')} or {gpu('mig_enabled')} == 1) and {USED} and {INSTALLED} "
+    f"or {gpu('utilization_ratio')} unless {USED} unless {INSTALLED}) unless {gpu('holders_unknown')}"
+)
+FREE = f"({NOT_TAKEN}) and on ({EACH}) ({FULLY_READ})"
+UNKNOWN = f"({NOT_TAKEN}) unless on ({EACH}) ({FULLY_READ})"
 UNHEALTHY = f"group by ({EACH}) ({gpu('problem')} or {gpu('up')} == 0)"
 IDLE = f"group by ({EACH}) (" + gpu("flag", 'flag=~".*_idle"') + " == 1)"
 TO_NODE = {"instance": link("This node", "node", instance=cell("instance"))}
@@ -37,24 +56,33 @@ TO_NODE = {"instance": link("This node", "node", instance=cell("instance"))}
 def _stats() -> list[Panel]:
     # fmt: off
     return [
-        stat("Nodes", "Nodes whose daemon answers.", count(f"gpumon_build_info{{{NODES}}}")),
-        stat("GPUs", "Physical GPUs on those nodes. One under MIG counts once.", count(gpu("up"))),
+        stat("Nodes", "Nodes whose daemon answers.",
+             count(f"group by (instance) (gpumon_build_info{{{NODES}}})")),
+        stat("GPUs", "Physical GPUs on those nodes. One under MIG counts once.", count(once("up"))),
         stat("Free GPUs", "Healthy GPUs that nobody uses or was given.", count(FREE)),
+        stat("Unknown GPUs", "GPUs that may be free, but whose holders or readings are unknown.",
+             count(UNKNOWN), alarm="yellow"),
         stat("Held idle", "GPUs that are allocated or hold memory, and do no work.", count(IDLE),
              alarm="yellow"),
         stat("Unhealthy GPUs", "GPUs that are degraded, failed or can't be read.", count(UNHEALTHY),
              alarm="red"),
         stat("Unreachable nodes", "Daemons that Prometheus can't scrape. Their GPUs are in no total.",
-             count(UNREACHABLE), alarm="red"),
-        stat("Utilization", "Mean share of time that any kernel ran. GPUs under MIG don't report it.",
-             f"avg({gpu('utilization_ratio')})", RATIO),
-        stat("SM activity", "How full the GPUs really are: the mean share of SMs at work. Hopper and newer.",
-             f"avg({gpu('sm_active_ratio')})", RATIO),
-        stat("Tensor activity", "Mean use of the tensor cores. Hopper and newer.",
-             f"avg({gpu('tensor_active_ratio')})", RATIO),
-        stat("Memory used", "GPU memory allocated.", f"sum({gpu('memory_used_bytes')})", "bytes"),
-        stat("Memory in all", "GPU memory installed.", f"sum({gpu('memory_total_bytes')})", "bytes"),
-        stat("Power", "Drawn by the GPU boards, without their hosts.", f"sum({gpu('power_watts')})", "watt"),
+             count(f"group by (instance) ({UNREACHABLE})"), alarm="red"),
+        stat("Utilization, all GPUs",
+             "Mean share of time that any kernel ran. GPUs under MIG don't report it.",
+             f"avg({gpu('utilization_ratio')})", RATIO).span(5),
+        stat("Memory used", "GPU memory allocated.", f"sum({once('memory_used_bytes')})", "bytes").span(5),
+        stat("Memory in all", "GPU memory installed.", f"sum({once('memory_total_bytes')})", "bytes").span(5),
+        stat("Power", "Drawn by the GPU boards, without their hosts.", f"sum({once('power_watts')})",
+             "watt").span(5),
+        stat("GPUs with SM activity", "Hopper and newer, without MIG. The means beside it cover these.",
+             count(f"group by ({EACH}) ({compared('sm_active_ratio')})")).span(6),
+        stat("Their utilization", "Mean share of time that any kernel ran, on the GPUs with SM activity.",
+             f"avg({compared('utilization_ratio')})", RATIO).span(6),
+        stat("Their SM activity", "How full those GPUs really are: the mean share of SMs at work.",
+             f"avg({compared('sm_active_ratio')})", RATIO).span(6),
+        stat("Their tensor activity", "Mean use of those GPUs' tensor cores.",
+             f"avg({compared('tensor_active_ratio')})", RATIO).span(6),
     ]
     # fmt: on
 
@@ -63,20 +91,22 @@ def _graphs() -> list[Panel]:
     heat = gpu("temperature_celsius")
     # fmt: off
     return [
-        graph("Real activity", "Utilization far above SM activity means small kernels on large GPUs.",
-              {"Utilization": f"avg({gpu('utilization_ratio')})", "SM": f"avg({gpu('sm_active_ratio')})",
-               "Tensor": f"avg({gpu('tensor_active_ratio')})"}, RATIO),
-        graph("Capacity", "GPUs in all, those that workloads hold, and the time at work as whole GPUs.",
-              {"All": f"count({gpu('up')})",
-               "Held": f"sum(rate(gpumon_workload_gpu_seconds_total{{{NODES}}}[$__rate_interval]))",
-               "Working": f"sum({gpu('utilization_ratio')})"}),
+        graph("Real activity, of the GPUs with SM activity",
+              "All three cover the same GPUs. Utilization far above SM activity means small kernels.",
+              {"Utilization": f"avg({compared('utilization_ratio')})",
+               "SM": f"avg({compared('sm_active_ratio')})",
+               "Tensor": f"avg({compared('tensor_active_ratio')})"}, RATIO),
+        graph("Capacity", "GPUs in all, those that have a holder, and the time at work as whole GPUs. "
+              "GPUs under MIG don't report that time.",
+              {"All": f"count({once('up')})", "Held": count(HELD),
+               "Working": f"sum({once('utilization_ratio')})"}),
         graph("Trouble and waste", "GPUs with a problem, and GPUs with each sign of waste or misuse.",
               {"With a problem": count(f"group by ({EACH}) ({gpu('problem')})"),
-               "{{flag}}": f"sum by (flag) ({gpu('flag')})"}),
+               "{{flag}}": f"count by (flag) (group by ({EACH}, flag) ({gpu('flag')}))"}),
         graph("Power", "Drawn by the GPU boards, against the sum of their limits.",
-              {"Drawn": f"sum({gpu('power_watts')})", "Limit": f"sum({gpu('power_limit_watts')})"}, "watt"),
+              {"Drawn": f"sum({once('power_watts')})", "Limit": f"sum({once('power_limit_watts')})"}, "watt"),
         graph("Memory", "GPU memory allocated, against what is installed.",
-              {"Used": f"sum({gpu('memory_used_bytes')})", "In all": f"sum({gpu('memory_total_bytes')})"},
+              {"Used": f"sum({once('memory_used_bytes')})", "In all": f"sum({once('memory_total_bytes')})"},
               "bytes"),
         graph("Temperature", "The hottest chip, and the mean of all.",
               {"Hottest": f"max({heat})", "Mean": f"avg({heat})"}, "celsius"),
@@ -86,7 +116,9 @@ def _graphs() -> list[Panel]:
 
 def _problems() -> list[Panel]:
     down = f'label_replace({UNREACHABLE}, "cause", "unreachable", "", "")'
-    problems = f"{gpu('problem')} or gpumon_node_problem{{{NODES}}} or {down}"
+    unread = f'gpumon_scheduler_info{{{NODES},state=~"forbidden|error"}}'
+    unread = f'label_replace({unread}, "cause", "$1-allocations-unknown", "scheduler", "(.*)")'
+    problems = f"{gpu('problem')} or gpumon_node_problem{{{NODES}}} or {down} or {unread}"
     # fmt: off
     return [
         table("Problems", "What is wrong now. A row without a GPU is the node's own problem.",
@@ -105,19 +137,24 @@ def _inventory() -> list[Panel]:
     def by_node(title: str, total: str, series: str, unit: str = "none") -> Column:
         return Column(title, f"{total} by (instance) ({series})", unit)
 
-    info = gpu("info")
+    info = f"group by ({EACH}, model) ({gpu('info')})"
+    drivers = f"group by (instance, version, cuda_version, state) (gpumon_driver_info{{{NODES}}})"
+    ratios = gpu("utilization_ratio"), gpu("sm_active_ratio")
+    unless_mixed = f"unless on (instance) ({ratios[0]} unless {ratios[1]})"
     # fmt: off
     return [
-        table("Nodes", "A row for each node, the unhealthy first. A name leads to its node.",
+        table("Nodes", "A row for each node, the unhealthy first. A name leads to its node. SM activity "
+              "is given only where every GPU in the utilization reports it.",
               ("instance",),
-              [by_node("GPUs", "count", gpu("up")),
+              [by_node("GPUs", "count", once("up")),
                by_node("Unhealthy", "count", UNHEALTHY),
                by_node("Free", "count", FREE),
+               by_node("Unknown", "sum", f"({UNKNOWN}) or 0 * {once('up')}"),
                by_node("Held idle", "count", IDLE),
                by_node("Utilization", "avg", gpu("utilization_ratio"), RATIO),
-               by_node("SM activity", "avg", gpu("sm_active_ratio"), RATIO),
-               by_node("Memory used", "sum", gpu("memory_used_bytes"), "bytes"),
-               by_node("Power", "sum", gpu("power_watts"), "watt"),
+               Column("SM activity", f"avg by (instance) ({gpu('sm_active_ratio')}) {unless_mixed}", RATIO),
+               by_node("Memory used", "sum", once("memory_used_bytes"), "bytes"),
+               by_node("Power", "sum", once("power_watts"), "watt"),
                by_node("Hottest", "max", gpu("temperature_celsius"), "celsius")],
               TO_NODE, sort="Unhealthy", height=12),
         table("Models", "Capacity by model.", ("model",),
@@ -125,7 +162,7 @@ def _inventory() -> list[Panel]:
                Column("Free", f"count by (model) ({info} and on ({EACH}) ({FREE}))")],
               sort="GPUs", width=12, height=6),
         table("Drivers", "Nodes by their driver's version.", ("version", "cuda_version", "state"),
-              [Column("Nodes", f"count by (version, cuda_version, state) (gpumon_driver_info{{{NODES}}})")],
+              [Column("Nodes", f"count by (version, cuda_version, state) ({drivers})")],
               sort="Nodes", width=12, height=6),
     ]
     # fmt: on

@@ -60,6 +60,8 @@ def _overview() -> list[Panel]:
     xid = "gpu, xid"
     owners = ", ".join(OWNER)
     given = owned(lambda matchers: gpu("allocation_info", matchers))
+    unknown = f"group by (gpu) ({gpu('holders_unknown')} unless on (gpu) {gpu('allocation_info')})"
+    unknown = f'label_replace({unknown}, "user", "(unknown)", "", "")'
     throttled = gpu("clock_event_seconds_total")
     # fmt: off
     return [
@@ -88,7 +90,7 @@ def _overview() -> list[Panel]:
         process_table(HERE),
         table("Allocations", "Who Kubernetes or Slurm gave each GPU or MIG instance to.",
               ("gpu", "gpu_instance", *OWNER),
-              [Column("", f"group by (gpu, gpu_instance, {owners}) ({given})")],
+              [Column("", f"group by (gpu, gpu_instance, {owners}) ({given} or {unknown})")],
               {"namespace": link("This namespace's workloads", "workloads", namespace=cell("namespace"))},
               height=6).no_value("-"),
     ]

@@ -15,6 +15,7 @@ Panel = stats.Panel | tables.Panel | timeseries.Panel
 
 DATASOURCE = enums.DataSourceRef(type_val="prometheus", uid="${datasource}")
 RATIO = "percentunit"
+UNKNOWN = "unknown"
 _TITLES = {"instance": "Node", "gpu": "GPU", "pid": "PID", "uuid": "UUID", "gpu_instance": "MIG instance"}
 
 
@@ -22,6 +23,7 @@ class Column(NamedTuple):
     title: str
     query: str
     unit: str = "none"
+    may_be_unknown: bool = False  # as a ratio always may; otherwise an empty cell means none
 
 
 def link(title: str, uid: str, **variables: str) -> dashboard.DashboardLink:
@@ -47,6 +49,7 @@ def stat(title: str, about: str, query: str, unit: str = "none", alarm: str | No
         .span(4)
         .height(3)
         .unit(unit)
+        .no_value(UNKNOWN)
         .graph_mode(enums.BigValueGraphMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
@@ -120,7 +123,10 @@ def table(
     for place, column in enumerate(columns):
         panel.with_target(_query(place, column.query).instant().format(PromQueryFormat.TABLE))
         if column.title:
-            panel.override_by_name(column.title, [models.DynamicConfigValue("unit", column.unit)])
+            settings = [models.DynamicConfigValue("unit", column.unit)]
+            if column.may_be_unknown or column.unit == RATIO:
+                settings.append(models.DynamicConfigValue("noValue", UNKNOWN))
+            panel.override_by_name(column.title, settings)
     for label, target in links.items():
         panel.override_by_name(_title(label), [models.DynamicConfigValue("links", [target.build()])])
     return panel

@@ -1,6 +1,6 @@
 """Use and waste by user, namespace and job, from the daemons' accounting counters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
@@ -11,57 +11,82 @@ CHOSEN = 'instance=~"$nodes",user=~"$user"'
 LINES = 10
 
 
-def total(counter: str, by: Sequence[str] = (), over: str = "[$__range]", function: str = "increase") -> str:
-    series = owned(
-        lambda matchers: f"{function}(gpumon_workload_{counter}_total{{{CHOSEN},{matchers}}}{over})",
-        "$namespace",
-    )
-    return f"sum by ({', '.join(by)}) {series}"
+def gain(series: str, window: str) -> str:
+    """What each counter gained. increase() extrapolates, which skews short jobs, so it only covers resets."""
+    over = f"{series}[{window}]"
+    start = f"({series} offset {window} or min_over_time({over}))"
+    return f"(max_over_time({over}) - {start} >= 0 unless resets({over}) > 0 or increase({over}))"
+
+
+def _summed(counter: str, by: Sequence[str], amount: Callable[[str], str], once: str = "max") -> str:
+    """`once` makes one of a daemon that is scraped twice."""
+    each = owned(lambda more: amount(f"gpumon_workload_{counter}_total{{{CHOSEN},{more}}}"), "$namespace")
+    return f"sum by ({', '.join(by)}) ({once} by (instance, {', '.join(OWNER)}) {each})"
+
+
+def total(counter: str, by: Sequence[str] = ()) -> str:
+    return _summed(counter, by, lambda series: gain(series, "$__range"))
 
 
 def _account(*by: str) -> list[Column]:
-    held = total("gpu_seconds", by)
+    held, unknown = total("gpu_seconds", by), total("unknown_seconds", by)
+    known = f"({held} - {unknown} > 0.001)"  # above rounding errors
+
+    def hours(title: str, counter: str) -> Column:
+        return Column(title, f"{total(counter, by)} / 3600 and {known}", "short", may_be_unknown=True)
+
     return [
         Column("GPU-hours", f"{held} / 3600", "short"),
-        Column("Idle hours", f"{total('idle_seconds', by)} / 3600", "short"),
-        Column("Busy", f"{total('busy_seconds', by)} / ({held} > 0)", RATIO),
+        hours("Wasted hours", "wasted_seconds"),
+        hours("Idle hours", "idle_seconds"),
+        Column("Busy", f"clamp_max({total('busy_seconds', by)} / {known}, 1)", RATIO),
+        Column("Unknown hours", f"{unknown} / 3600", "short"),
         Column("Energy", f"{total('energy_joules', by)} / 3600", "watth"),
     ]
 
 
 def _largest(title: str, about: str, counter: str, label: str) -> Panel:
     # Chosen once for the whole range: topk at each step would draw every owner that was ever among them.
-    top = f"topk({LINES}, {total(counter, [label], '[$__range] @ end()')})"
-    rate = total(counter, [label], "[$__rate_interval]", "rate")
-    query = f'label_replace({rate} and on ({label}) {top}, "{label}", "(none)", "{label}", "")'
-    return graph(title, f"{about} The {LINES} largest.", {f"{{{{{label}}}}}": query}, width=12, stack=True)
+    whole = _summed(counter, [label], lambda series: f"increase({series}[$__range] @ end())")
+    # Two scrapers see a rise at different times, so the larger of theirs at each step would add up to more.
+    gained = _summed(counter, [label], lambda series: gain(series, "$__interval"), once="avg")
+    largest = f"{gained} * 1000 / $__interval_ms and on ({label}) topk({LINES}, {whole})"
+    query = f'label_replace({largest}, "{label}", "(none)", "{label}", "")'
+    panel = graph(title, f"{about} The {LINES} largest.", {f"{{{{{label}}}}}": query}, width=12, stack=True)
+    return panel.interval("2m")  # Grafana's steps from here up hold a whole number of scrapes
 
 
 def _panels() -> list[Panel]:
     abouts = (
         "GPU time held in the time range. A shared GPU is split between its holders.",
-        "GPU time held with no work done. Time whose use is unknown is not counted.",
-        "Share of the time held that was spent working.",
+        "GPU time held and not used. Time whose use is unknown is not counted.",
+        "The part of the waste in which no work at all was done.",
+        "Share spent working, of the time held whose use is known.",
+        "GPU time held whose use can't be measured, as under MIG before Hopper.",
         "Energy that the workloads' GPUs used.",
     )
     to_user = link("Only this user", "workloads", user=cell("user"))
     to_namespace = link("Only this namespace", "workloads", namespace=cell("namespace"))
+    unread = 'group by (instance) (gpumon_scheduler_info{instance=~"$nodes",state!="up"})'
     # fmt: off
     return [
-        *(stat(column.title, about, column.query, column.unit).span(6)
+        *(stat(column.title, about, column.query, column.unit).span(3)
           for column, about in zip(_account(), abouts, strict=True)),
+        stat("Nodes with unknown allocations",
+             "On these, a GPU that a job was given and does not use is missing from its hours.",
+             f"count({unread}) or vector(0)", alarm="yellow").span(6),
         table("By user", "Use in the time range, the worst waste first.", ("user",), _account("user"),
-              {"user": to_user}, sort="Idle hours", width=12),
+              {"user": to_user}, sort="Wasted hours", width=12),
         table("By namespace", "Use in the time range, the worst waste first. Work in no pod has none.",
-              ("namespace",), _account("namespace"), {"namespace": to_namespace}, sort="Idle hours",
+              ("namespace",), _account("namespace"), {"namespace": to_namespace}, sort="Wasted hours",
               width=12),
         table("By job", "Each pod and Slurm job, over all its nodes, the worst waste first.", OWNER,
-              _account(*OWNER), {"user": to_user, "namespace": to_namespace}, sort="Idle hours", height=10),
-        _largest("GPUs held, by user", "GPUs that each user holds.", "gpu_seconds", "user"),
-        _largest("GPUs held, by namespace", "GPUs that each namespace holds.", "gpu_seconds", "namespace"),
-        _largest("GPUs idle, by user", "GPUs that each user holds without working.", "idle_seconds", "user"),
-        _largest("GPUs idle, by namespace", "GPUs that each namespace holds without working.", "idle_seconds",
-                 "namespace"),
+              _account(*OWNER), {"user": to_user, "namespace": to_namespace}, sort="Wasted hours", height=10),
+        *(_largest(f"GPUs {what}, by {label}", f"GPUs that each {label} {about}.", counter, label)
+          for what, about, counter in (("held", "holds", "gpu_seconds"),
+                                       ("wasted", "holds and does not use", "wasted_seconds"),
+                                       ("idle", "holds without working", "idle_seconds"))
+          for label in ("user", "namespace")),
         process_table(CHOSEN, "$namespace", height=12),
     ]
     # fmt: on

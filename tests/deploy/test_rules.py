@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from gpumon.health.causes import CAUSES
-from tests.grafana.boards import filled, panel_named
+from tests.grafana.boards import BOARDS, defaults, filled, panel_named
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus/rules.yml"
 ALL_RULES = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
@@ -71,6 +71,8 @@ STORIES = [
     ("GpuDriverDown", driver("not_loaded")),
     ("GpuDriverLeftReleased", driver("released")),
     ("GpuMissing", series("gpumon_node_problem", 1, cause="gpus-missing", status="failed")),
+    (None, series("gpumon_scheduler_info", 1, scheduler="slurm", state="partial")),
+    ("GpumonAllocationsUnknown", series("gpumon_scheduler_info", 1, scheduler="slurm", state="forbidden")),
     ("GpuLost", problem("gpu-lost") | on_gpu("gpu_up", 0)),
     ("GpuStale", problem("gpu-unresponsive") | on_gpu("gpu_up", 0)),
     ("GpuStale", on_gpu("gpu_up", 0)),
@@ -128,6 +130,7 @@ def test_a_lost_gpu_is_not_taken_for_the_one_that_has_its_index_now(promtool):
     lost = {"gpu": 0, "uuid": "GPU-lost"}
     gone = series("gpumon_gpu_problem", 1, cause="gpu-lost", **lost) | series("gpumon_gpu_up", 0, **lost)
     listed = series("gpumon_gpu_info", 1, model="A", **lost) | on_gpu("gpu_info", 1, model="B")
+    listed |= on_gpu("gpu_utilization_ratio", 0)
 
     def fleet(title, column=0):
         return filled(panel_named("fleet", title)["targets"][column]["expr"], {"nodes": ".*"})
@@ -143,6 +146,78 @@ def test_a_lost_gpu_is_not_taken_for_the_one_that_has_its_index_now(promtool):
             case("free", gone | listed | on_gpu("gpu_health", 1, status="ok"), free),
         ]
     )
+
+
+def panel(board, title, column=0):
+    values = defaults(BOARDS[board]) | {"__range": "1h"}
+    return filled(panel_named(board, title)["targets"][column]["expr"], values)
+
+
+def rounded(board, expected):
+    """By a panel's title, its one value, or None where it has none."""
+    return {
+        f"round({panel(board, title)} , 0.01)": [] if value is None else [{"labels": "{}", "value": value}]
+        for title, value in expected.items()
+    }
+
+
+def test_the_fleets_compared_means_cover_the_same_gpus(promtool):
+    inputs = {}
+    for index in range(20):
+        inputs |= on_gpu("gpu_utilization_ratio", 0.88 if index < 8 else 0.18, gpu=index)
+        inputs |= on_gpu("gpu_sm_active_ratio", 0.78, gpu=index) if index < 8 else {}
+    stats = {"GPUs with SM activity": 8, "Their utilization": 0.88, "Their SM activity": 0.78}
+    stats |= {"Utilization, all GPUs": 0.46, "Real activity, of the GPUs with SM activity": 0.88}
+    promtool([case("mixed", inputs, rounded("fleet", stats))])
+
+
+def test_a_gpu_is_free_only_where_all_that_could_say_otherwise_is_known(promtool):
+    memory = {"gpu_memory_used_bytes": 0, "gpu_memory_total_bytes": 80}
+    whole = memory | {"gpu_utilization_ratio": 0}
+    stories = [
+        (whole, 1, 0),
+        (memory | {"gpu_mig_enabled": 1}, 1, 0),
+        ({"gpu_utilization_ratio": 0}, 1, 0),
+        (whole | {"gpu_holders_unknown": 1}, 0, 1),
+        (memory, 0, 1),
+        ({"gpu_utilization_ratio": 0, "gpu_memory_total_bytes": 80}, 0, 1),
+        ({}, 0, 1),
+        (whole | {"gpu_holders_unknown": 1, "gpu_allocation_info": 1}, 0, 0),
+    ]
+    cases = []
+    for readings, free, unknown in stories:
+        inputs = {}
+        for job in ("gpumon", "scraped-again"):
+            inputs |= on_gpu("gpu_health", 1, status="ok", job=job)
+            for name, value in readings.items():
+                inputs |= on_gpu(name, value, job=job)
+        cases.append(
+            case(str(readings), inputs, rounded("fleet", {"Free GPUs": free, "Unknown GPUs": unknown}))
+        )
+    promtool(cases)
+
+
+def test_use_that_cannot_be_measured_is_unknown_and_lowers_no_ones_busy_share(promtool):
+    def job(user, **each_minute):
+        amounts = dict.fromkeys(("gpu", "busy", "idle", "wasted", "unknown"), 0) | each_minute
+        return {
+            key: values
+            for name, step in amounts.items()
+            for key, values in series(
+                f"gpumon_workload_{name}_seconds_total", f"0+{step}x{MINUTES}", user=user
+            ).items()
+        }
+
+    on_mig, measured = job("ada", gpu=60, unknown=60), job("bob", gpu=60, busy=45, wasted=15)
+    alone = {"Busy": None, "Wasted hours": None, "Idle hours": None, "GPU-hours": 1, "Unknown hours": 1}
+    together = {"Busy": 0.75, "Wasted hours": 0.25, "Idle hours": 0, "GPU-hours": 2}
+    promtool(
+        [
+            case("alone", on_mig, rounded("workloads", alone)),
+            case("together", on_mig | measured, rounded("workloads", together)),
+        ]
+    )
+    assert panel_named("workloads", "Busy")["fieldConfig"]["defaults"]["noValue"] == "unknown"
 
 
 def test_every_alert_has_a_story_and_says_what_to_do():

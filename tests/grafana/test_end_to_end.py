@@ -20,7 +20,7 @@ from tests.harness import eventually, run_gpumon
 RULES = Path(__file__).parents[2] / "deploy/prometheus/rules.yml"
 POD_LABELS = {"pod": "gpumon-x7k2", "namespace": "monitoring", "container": "gpumon"}
 SCRAPES = {"plain": ({}, False), "pods": (POD_LABELS, False), "honored": (POD_LABELS, True)}
-TIMES = {"__range": "5m", "__rate_interval": "1m"}
+TIMES = {"__range": "5m", "__rate_interval": "1m", "__interval": "1m", "__interval_ms": 60_000}
 POWER = 6 * 561.46 + 48 + 95
 FLEET_TOTALS = {
     "Nodes": 3,
@@ -29,7 +29,8 @@ FLEET_TOTALS = {
     "Held idle": 1,
     "Unhealthy GPUs": 2,
     "Unreachable nodes": 1,
-    "Utilization": (3 * 0.88 + 0.45 + 0.35) / 7,
+    "Unknown GPUs": 0,
+    "Utilization, all GPUs": (3 * 0.88 + 0.45 + 0.35) / 7,
     "Memory used": (4 * 4226.625 + 1024 + 2048 + 1024) * MIB,
     "Memory in all": (6 * 81559 + 15360 + 8192) * MIB,
     "Power": POWER,
@@ -164,7 +165,8 @@ def check_workloads_add_up_under_their_own_names(fleet, scrape):
     assert set(jobs) == {"ml train alice", "ml eval bob", "ml notebook alice"}
 
     def rates(title):
-        return result(prometheus, "workloads", title, namespace="ml", __rate_interval="5s")
+        window = {"__interval": "5s", "__interval_ms": 5000}
+        return result(prometheus, "workloads", title, namespace="ml", **window)
 
     settles(lambda: rates("GPUs held, by user"), {"alice": 1.5, "bob": 0.5}, rel=0.1)
     settles(lambda: rates("GPUs idle, by namespace"), {"ml": 1}, rel=0.1)
@@ -195,7 +197,7 @@ def check_the_real_faults_raise_their_alerts_and_every_rule_reads_real_metrics(f
         return {f"{labels['alertname']} {labels['instance']}": count for labels, count in rows}
 
     settles(alerts, expected)
-    known = {*prometheus.ask("label/__name__/values"), "gpumon_node_problem"}
+    known = {*prometheus.ask("label/__name__/values"), "gpumon_node_problem", "gpumon_gpu_holders_unknown"}
     assert set(re.findall(r"(?<!:)\bgpumon_\w+", RULES.read_text() + str(QUERIES))) <= known
     rules = [rule for group in prometheus.ask("rules")["groups"] for rule in group["rules"]]
     assert {rule["health"] for rule in rules} == {"ok"}
