@@ -26,7 +26,8 @@ class Judge:
         return snapshot._replace(gpus=gpus, health=Health(status, own.problems))
 
     def _judge(self, gpu: Gpu, snapshot: Snapshot) -> Health | None:
-        key, now, driver = gpu.uuid or gpu.index, snapshot.timestamp_seconds, snapshot.driver.state
+        key, driver = gpu.uuid or gpu.index, snapshot.driver.state
+        now = snapshot.timestamp_seconds if snapshot.uptime_seconds is None else snapshot.uptime_seconds
         # A GPU is reset only while nobody holds it, so one that returns from these starts afresh.
         if driver in ("released", "not_loaded"):
             self._away_at[key] = now

@@ -24,7 +24,10 @@ _BRAKED = problem("power-brake", "The server's power brake is holding its clocks
 
 
 class Record:
-    """One GPU's past, since it was last reset. Xids from before `since` are dealt with."""
+    """One GPU's past, since it was last reset. Xids from before `since` are dealt with.
+
+    Its times are on the boot's clock, except for a recording, which has only the wall's.
+    """
 
     def __init__(self, since: float = -math.inf) -> None:
         self._since = since
@@ -72,13 +75,14 @@ class Record:
     def _xids(self, gpu: Gpu, now: float) -> Iterator[Problem]:
         for xid in gpu.xids:
             meaning = meaning_of(xid.code)
-            if meaning.status == "ok" or xid.last_timestamp_seconds <= self._since:
+            last = xid.last_timestamp_seconds if xid.last_uptime_seconds is None else xid.last_uptime_seconds
+            if meaning.status == "ok" or last <= self._since:
                 continue
-            if xid.code == OFF_THE_BUS and xid.last_timestamp_seconds <= self._off_the_bus_until:
+            if xid.code == OFF_THE_BUS and last <= self._off_the_bus_until:
                 continue
             # Time alone does not mend a GPU that needs a reset, unless the driver says that it needs none.
             expires = meaning.status == "degraded" or gpu.readings.get("recovery_action") == 0
-            if not expires or now - xid.last_timestamp_seconds < XID_SECONDS:
+            if not expires or now - last < XID_SECONDS:
                 reason = f"Xid {xid.code}: {meaning.text}."
                 yield Problem(cause_of(xid.code), meaning.status, reason, meaning.action or "")
 

@@ -222,3 +222,25 @@ def test_a_bad_count_of_gpus_is_refused(typed):
 def test_the_manual_says_how_each_problem_clears(pytestconfig):
     manual = (pytestconfig.rootpath / "docs/health.md").read_text()
     assert [cause for cause in CAUSES if f"| `{cause}` |" not in manual] == []
+
+
+@pytest.mark.parametrize("step", [86400, -86400])
+def test_setting_the_clock_neither_clears_a_problem_nor_holds_it(step):
+    judge, xids = Judge(), [Xid(92, 1, 1e9, 0.0)]
+
+    def at(uptime, wall, **readings):
+        judged = judge(node(wall + uptime, gpu(xids=xids, **readings))._replace(uptime_seconds=uptime))
+        return {problem.cause for problem in judged.gpus[0].health.problems}
+
+    assert at(1, 1e9, clock_event_active={"hardware_thermal": True}) == {"thermal-slowdown", "xid-92"}
+    assert at(2, 1e9 + step) == {"thermal-slowdown", "xid-92"}
+    assert at(20, 1e9 + step) == {"xid-92"}
+    assert at(3601, 1e9 + step) == set()
+
+
+def test_an_xid_after_a_reset_counts_though_the_clock_was_set_back():
+    judge = Judge()
+    judge(node(1e9, gpu())._replace(uptime_seconds=1))
+    judge(node(1e9 + 1, gpu(energy_joules_total=1))._replace(uptime_seconds=2))
+    failed = node(1e9 - 500, gpu(xids=[Xid(119, 1, 1e9 - 500, 3.0)], energy_joules_total=2))
+    assert judge(failed._replace(uptime_seconds=3)).health.status == "failed"
