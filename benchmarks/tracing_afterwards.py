@@ -1,23 +1,27 @@
-"""What a finished trace leaves of a job's speed. Needs a GPU and PyTorch.
+"""What a finished trace leaves of a job's speed. Needs a GPU, PyTorch and nvcc.
 
-    python -m benchmarks.tracing_afterwards [--turns 40] [JOB ...]
+    python -m benchmarks.tracing_afterwards [--error 0.007] [--finalize never] [JOB ...]
 
-A job's own speed drifts by more than the effect, so it takes short turns with a twin that is never traced.
+A job's own speed drifts by more than the effect, so it takes short turns with a twin that is never traced,
+before the trace and after it. The turns go on until the standard error is small enough.
 """
 
 import argparse
 import os
 import signal
-import sys
 import tempfile
 from contextlib import closing
+from math import exp, hypot, log
 from pathlib import Path
 from statistics import mean, stdev
 
-from tests.fakes.targets.build import ROOT, fresh_agent
+from tests.fakes.targets.build import fresh_agent
 from tests.fakes.targets.fixtures import Program, Recorder, until
+from tests.gpu.trace.workloads import build_native, command_for
 
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.08
+FEWEST_TURNS, MOST_TURNS = 40, 400
+JOBS = ["training", "tiny-nccl", "native replay-tiny 2"]
 
 
 def speed(job: Program) -> float:
@@ -27,42 +31,49 @@ def speed(job: Program) -> float:
     return state["steps_per_second"]
 
 
-def share_of_twin(job: Program, twin: Program, turns: int) -> tuple[float, float]:
-    """The mean and its standard error."""
-    shares = [speed(job) / speed(twin) for _ in range(turns + 1)][1:]
-    return mean(shares), stdev(shares) / turns**0.5
+def error(values: list[float]) -> float:
+    return stdev(values) / len(values) ** 0.5
 
 
-def measure(job: Program, twin: Program, recorder: Recorder, turns: int) -> str:
+def logs_of_share(job: Program, twin: Program, wanted_error: float) -> list[float]:
+    speed(job), speed(twin)
+    logs: list[float] = []
+    while len(logs) < FEWEST_TURNS or (error(logs) > wanted_error and len(logs) < MOST_TURNS):
+        logs.append(log(speed(job) / speed(twin)))
+    return logs
+
+
+def measure(job: Program, twin: Program, recorder: Recorder, wanted_error: float, finalize: str) -> str:
     for each in (job, twin):
         each.answer()
-        each.send("speed 4")  # a job gains speed for its first seconds
+        each.send("speed 2")  # a job gains speed for its first seconds
     for each in (job, twin):
         each.answer()
-    before, before_error = share_of_twin(job, twin, turns)
+    before = logs_of_share(job, twin, wanted_error / 2**0.5)
     job.process.send_signal(signal.SIGCONT)
-    assert recorder.record(job).finalized
+    assert recorder.record(job, finalize=finalize).finalized == (finalize != "never")
     until(lambda: not job.has_agent_thread())
-    after, after_error = share_of_twin(job, twin, turns)
-    error = ((before_error / before) ** 2 + (after_error / after) ** 2) ** 0.5
-    return f"{after / before:.3f} of its speed before, with a standard error of {error:.3f}"
+    after = logs_of_share(job, twin, wanted_error / 2**0.5)
+    return (
+        f"{exp(mean(after) - mean(before)):.3f} of its speed before, with a standard error of "
+        f"{hypot(error(before), error(after)):.3f} ({len(before)} and {len(after)} turns)"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["training", "tiny"])
-    parser.add_argument("--turns", type=int, default=40, help="before the trace, and again after it")
+    parser.add_argument("jobs", nargs="*", default=JOBS)
+    parser.add_argument("--error", type=float, default=0.007, help="the standard error to reach")
+    parser.add_argument("--finalize", choices=["auto", "never"], default="auto")
     args = parser.parse_args()
     fresh_agent()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])  # the twins get the same cores
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])  # the twins get the same cores
     for name in args.jobs:
-        command = [sys.executable, ROOT / "tests/gpu/trace/workloads/jobs.py", name]
-        with (
-            closing(Program(command)) as job,
-            closing(Program(command)) as twin,
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            print(f"{name}: {measure(job, twin, Recorder(Path(folder)), args.turns)}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            command = command_for(name, name.startswith("native") and build_native(Path(folder, "native")))
+            with closing(Program(command)) as job, closing(Program(command)) as twin:
+                result = measure(job, twin, Recorder(Path(folder)), args.error, args.finalize)
+        print(f"{name}: {result}", flush=True)
 
 
 if __name__ == "__main__":

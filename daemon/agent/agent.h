@@ -1,5 +1,5 @@
-/* The agent runs inside other people's programs: it prints nothing, never exits or aborts, handles no
- * signal, and links nothing but glibc. */
+/* The agent runs inside other people's programs: it prints nothing, never exits or aborts, handles none of
+ * their signals, and links nothing but glibc. */
 #pragma once
 #define _GNU_SOURCE
 #include <cupti.h>
@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -29,7 +30,8 @@ FIRST_VERSION(pthread_sigmask);
 
 #define EXPORT __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-#define MS 1000000LL
+#define US 1000LL
+#define MS (1000 * US)
 #define SECOND (1000 * MS)
 
 static inline int64_t clock_ns(clockid_t clock) {
@@ -42,16 +44,20 @@ static inline int64_t now(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 static inline void nap(int64_t ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
 
+/* Copies from an address that may not be mapped, and returns how many bytes there were. */
+size_t peek(void *into, uintptr_t address, size_t size);
+
 /* libraries.c */
 #define CUPTI_FUNCTIONS(X) \
     X(cuptiActivityDisable) X(cuptiActivityEnable) X(cuptiActivityEnableAndDump) X(cuptiActivityFlushAll) \
     X(cuptiActivityGetNextRecord) X(cuptiActivityGetNumDroppedRecords) X(cuptiActivityRegisterCallbacks) \
-    X(cuptiEnableCallback) X(cuptiEnableDomain) X(cuptiFinalize) X(cuptiGetCallbackName) \
-    X(cuptiGetTimestamp) X(cuptiSetThreadIdType) X(cuptiSubscribe) X(cuptiUnsubscribe)
+    X(cuptiFinalize) X(cuptiGetCallbackName) X(cuptiGetTimestamp) X(cuptiSetThreadIdType) X(cuptiSubscribe) \
+    X(cuptiUnsubscribe)
 #define DRIVER_FUNCTIONS(X) \
-    X(cuCtxPopCurrent_v2) X(cuCtxPushCurrent_v2) X(cuDeviceGetAttribute) X(cuDeviceGetCount) \
-    X(cuDeviceGetName) X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease_v2) \
-    X(cuDevicePrimaryCtxRetain) X(cuEventCreate) X(cuEventDestroy_v2) X(cuEventQuery) X(cuStreamIsCapturing)
+    X(cuCtxGetId) X(cuCtxSetCurrent) X(cuDeviceGetAttribute) X(cuDeviceGetCount) X(cuDeviceGetName) \
+    X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxRetain) X(cuEventCreate) \
+    X(cuEventDestroy_v2) X(cuEventQuery) X(cuGraphDestroy) X(cuPointerGetAttribute) X(cuStreamBeginCapture_v2) \
+    X(cuStreamCreate) X(cuStreamDestroy_v2) X(cuStreamEndCapture) X(cuThreadExchangeStreamCaptureMode)
 #define POINTER_TO(name) __typeof__(name) *name;
 
 extern struct api {
@@ -87,42 +93,43 @@ extern atomic_bool starved, taken_over;
 extern atomic_int agent_thread;
 
 CUptiResult recording_start(uint32_t kinds);
+void recording_end_window(int64_t time_ns);
 void recording_flush(void);
 void recording_flush_all(void);
-void recording_stop(void);
-void recording_check_ownership(void);
-void recording_finalize(void);
+bool recording_let_go(bool finalize);
 void recording_release(void);
 
-/* calls.c. The roles up to WAITS_FOR_ALL are those of a program at work. */
-enum role {
-    QUEUES, LAUNCHES_GRAPH, WAITS, WAITS_FOR_ALL,
-    BEGINS_CAPTURE, ENDS_CAPTURE, INSTANTIATES, CHANGES_GRAPH, OTHER
+/* hold.c: stops the program's threads outside the CUDA driver. */
+enum hold_status { HOLD_PENDING, HOLD_COMPLETE, HOLD_LOST, HOLD_DENIED };
+
+bool hold_prepare(void);
+void hold_all(void);
+void hold_callers_only(void);
+enum hold_status hold_status(void);
+bool hold_extend(int64_t ns);
+int64_t hold_age_ns(void);
+int64_t hold_patience_ns(void);
+void hold_allow_for(int64_t wait_ns);
+void hold_release(void);
+
+/* captures.c */
+const int32_t *find_capture_count(CUcontext context);
+
+/* contexts.c: learns whether the GPU has finished its work, without blocking on it. */
+void contexts_survey(void);
+enum refusal contexts_mark(void);
+bool contexts_drained(void);
+bool contexts_capturing(void);
+
+/* safepoint.c */
+struct search {
+    enum { ANY_GPU, IDLE_GPU, IDLE_GPU_IF_KNOWN } needs;
+    int64_t limit_ns;
+    bool (*go_on)(void); /* asked every few milliseconds */
+    void (*action)(void);
 };
 
-extern const struct call {
-    CUpti_CallbackId id;
-    enum role role;
-    int stream_offset;
-    bool per_thread, in_config;
-} CALLS[];
-
-const struct call *call_of(CUpti_CallbackId id);
-bool stream_of(const struct call *call, const void *parameters, CUstream *stream);
-
-/* moments.c */
-CUptiResult subscribe(void);
-void unsubscribe(void);
-void moment_seek(bool (*action)(void), bool to_start);
-void moment_force(bool (*action)(void));
-bool moment_commit(void);
-bool moment_forbids_finalizing(void);
-void moment_rest(void);
-bool moment_hold(void);
-void moment_resume(void);
-bool moment_reached(void);
-bool moment_hopeless(void);
-int64_t moment_sought_ns(void);
+enum refusal at_safepoint(const struct search *search);
 
 /* session.c */
 struct session {
@@ -135,7 +142,6 @@ struct session {
 extern atomic_bool busy, exiting, forked;
 
 bool session_prepare(struct session *session);
-void session_start(struct session *session, bool before_cuda);
-bool stop_recording(void);
+void session_start_before_cuda(struct session *session);
 void *session_run(void *session);
-void session_close(struct session *session);
+void session_discard(struct session *session);

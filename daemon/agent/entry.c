@@ -52,9 +52,7 @@ EXPORT void gpumon_attach(int32_t answer[3]) {
         error = start_thread(session);
     }
     if (error) {
-        if (session) session_close(session);
-        free(session);
-        busy = false;
+        session_discard(session);
     }
     answer[0] = error;
 }
@@ -76,13 +74,11 @@ static void join_launcher(void) {
     struct session *session = new_session();
     if (session && connect_to_launcher(session)) {
         /* Starting on the caller's thread is what catches the program's very first kernel. */
-        if (session_prepare(session) && !session->request.delay_ns) session_start(session, true);
+        if (session_prepare(session) && !session->request.delay_ns) session_start_before_cuda(session);
         if (!start_thread(session)) return;
-        if (session->started) stop_recording();
+        if (session->started) recording_let_go(false);
     }
-    if (session) session_close(session);
-    free(session);
-    busy = false;
+    session_discard(session);
 }
 
 EXPORT int InitializeInjection(void) {

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ IN_PACKAGE = "gpumon/trace/libgpumon-agent.so"
 AGENT = SOURCES.parent / IN_PACKAGE
 
 COMPILE = ["-std=gnu11", "-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE", "-s"]
+# The agent's gates change return addresses, so it must not be marked as fit for shadow stacks.
+COMPILE += ["-fcf-protection=none"]
 # Before glibc 2.34, threads and dlopen are in libraries of their own. An executable stack would make
 # the loader change the protection of every stack in the target.
 LINK = [
@@ -32,12 +35,13 @@ def include_flags() -> list[str]:
     return [f"-isystem{folder}" for folder in folders if folder.is_dir()]
 
 
-def build_agent(output: Path = AGENT) -> None:
+def build_agent(output: Path = AGENT, flags: Sequence[str] = ()) -> None:
     # A running process may have the old file mapped, so it is replaced and never rewritten.
     partial = output.with_name(f"partial-{os.getpid()}.so")
     compiler = shlex.split(os.environ.get("CC", "cc"))
     sources = sorted(map(str, SOURCES.glob("*.c")))
-    subprocess.run([*compiler, *COMPILE, *include_flags(), *sources, "-o", str(partial), *LINK], check=True)
+    command = [*compiler, *COMPILE, *flags, *include_flags(), *sources, "-o", str(partial), *LINK]
+    subprocess.run(command, check=True)
     partial.replace(output)
 
 

@@ -1,4 +1,4 @@
-/* Lends CUPTI its buffers, and turns what comes back into messages. */
+/* Starts and stops CUPTI, lends it its buffers, and turns what comes back into messages. */
 #include "agent.h"
 
 #define BUFFER_BYTES (256u << 10)
@@ -26,9 +26,10 @@ static const struct {
     {NVTX, CUPTI_ACTIVITY_KIND_MARKER},
 };
 static bool enabled[COUNT(ACTIVITIES)];
+static CUpti_SubscriberHandle subscriber;
 static bool registered;
 static atomic_bool echoed;
-static _Atomic int64_t clock_offset_ns;
+static _Atomic int64_t clock_offset_ns, window_end_ns;
 
 static struct {
     uint8_t *_Atomic bytes;
@@ -152,6 +153,14 @@ static void CUPTIAPI lend_buffer(uint8_t **buffer, size_t *size, size_t *max_rec
     *max_records = 0;
 }
 
+/* CUPTI runs on until the safepoint, and what it sees meanwhile is the program being held. */
+static bool fit_to_window(struct record *record) {
+    record->start_ns += clock_offset_ns;
+    record->end_ns += clock_offset_ns;
+    if (record->kind == API || record->kind == SYNC) record->end_ns = MIN(record->end_ns, window_end_ns);
+    return record->start_ns < window_end_ns;
+}
+
 static void send_records(uint8_t *buffer, size_t used) {
     struct batch *batch = malloc(sizeof *batch);
     if (batch) batch_clear(batch);
@@ -163,11 +172,7 @@ static void send_records(uint8_t *buffer, size_t used) {
         }
         struct record record = convert(batch, activity);
         /* Work that had not finished at the last flush has no times. */
-        if (record.start_ns && record.end_ns) {
-            record.start_ns += clock_offset_ns;
-            record.end_ns += clock_offset_ns;
-            batch->records[batch->count++] = record;
-        }
+        if (record.start_ns && record.end_ns && fit_to_window(&record)) batch->records[batch->count++] = record;
         if (batch->count == BATCH_RECORDS || batch->name_bytes > BATCH_NAME_BYTES - MAX_NAME_BYTES) {
             batch_send(batch);
             batch_clear(batch);
@@ -196,26 +201,53 @@ static void align_clock(void) {
     clock_offset_ns = same ? 0 : after - (int64_t)theirs;
 }
 
+static void disable_activities(void) {
+    for (size_t i = 0; i < COUNT(ACTIVITIES); i++) {
+        if (enabled[i]) api.cuptiActivityDisable(ACTIVITIES[i].theirs);
+        enabled[i] = false;
+    }
+}
+
+static void CUPTIAPI ignore(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *call) {}
+
+/* The subscription only claims CUPTI. A profiler that came once activity is on would crash a busy program. */
+static CUptiResult subscribe(void) {
+    CUptiResult error = subscriber ? CUPTI_SUCCESS : api.cuptiSubscribe(&subscriber, ignore, NULL);
+    if (error) subscriber = NULL;
+    return error;
+}
+
+/* A profiler that is refused the subscription may carry on, and replace the buffer callbacks. So we ask
+ * CUPTI for a record, and see whether it comes to us. */
+static void check_ownership(void) {
+    if (!registered || taken_over) return;
+    echoed = false;
+    bool asked = api.cuptiActivityEnableAndDump(CUPTI_ACTIVITY_KIND_DEVICE) == CUPTI_SUCCESS;
+    api.cuptiActivityDisable(CUPTI_ACTIVITY_KIND_DEVICE);
+    api.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+    if (asked && !echoed) taken_over = true;
+}
+
 CUptiResult recording_start(uint32_t kinds) {
-    recording_stop();
+    disable_activities();
+    check_ownership();
+    CUptiResult error = taken_over ? CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED : subscribe();
+    if (error) return error;
     registered = true;
+    starved = false;
+    window_end_ns = INT64_MAX;
     if (kinds & (1 << API | 1 << NVTX)) api.cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
     align_clock();
-    CUptiResult error = api.cuptiActivityRegisterCallbacks(lend_buffer, take_buffer);
+    error = api.cuptiActivityRegisterCallbacks(lend_buffer, take_buffer);
     for (size_t i = 0; i < COUNT(ACTIVITIES) && !error; i++) {
         if (kinds & 1 << ACTIVITIES[i].ours) enabled[i] = !(error = api.cuptiActivityEnable(ACTIVITIES[i].theirs));
     }
     return error;
 }
 
-void recording_flush(void) { api.cuptiActivityFlushAll(0); }
+void recording_end_window(int64_t time_ns) { window_end_ns = time_ns; }
 
-void recording_stop(void) {
-    for (size_t i = 0; i < COUNT(ACTIVITIES); i++) {
-        if (enabled[i]) api.cuptiActivityDisable(ACTIVITIES[i].theirs);
-        enabled[i] = false;
-    }
-}
+void recording_flush(void) { api.cuptiActivityFlushAll(0); }
 
 /* Forcing also takes the records of unfinished work, so it is the last resort. */
 void recording_flush_all(void) {
@@ -224,20 +256,16 @@ void recording_flush_all(void) {
         if (buffers[i].lent) return (void)api.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 }
 
-/* A profiler that starts during our window is refused the subscription, but may carry on and replace the
- * buffer callbacks. So we ask CUPTI for a record, and see whether it comes to us. */
-void recording_check_ownership(void) {
-    if (!registered) return;
-    echoed = false;
-    bool asked = api.cuptiActivityEnableAndDump(CUPTI_ACTIVITY_KIND_DEVICE) == CUPTI_SUCCESS;
-    api.cuptiActivityDisable(CUPTI_ACTIVITY_KIND_DEVICE);
-    api.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-    if (asked && !echoed) taken_over = true;
-}
-
-void recording_finalize(void) {
-    api.cuptiFinalize();
+/* Only finalizing gives a program all of its speed back. True if that was done. */
+bool recording_let_go(bool finalize) {
+    disable_activities();
+    check_ownership();
+    finalize = finalize && registered && !taken_over && !subscribe();
+    if (subscriber) api.cuptiUnsubscribe(subscriber);
+    subscriber = NULL;
+    if (!finalize) return false;
     registered = false;
+    return api.cuptiFinalize() == CUPTI_SUCCESS;
 }
 
 void recording_release(void) {

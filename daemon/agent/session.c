@@ -9,7 +9,11 @@
 #define TICK_MS 10
 #define FLUSH_EVERY_NS (100 * MS)
 #define REQUEST_WAIT_NS (5 * SECOND)
-#define DETACH_WAIT_NS (700 * MS)
+#define START_WAIT_NS (10 * SECOND)
+#define LONG_START_WAIT_NS (60 * SECOND)
+#define FINALIZE_WAIT_NS (5 * SECOND)
+#define STOP_WAIT_NS (2 * SECOND)
+#define DEBUGGER_WAIT_NS (30 * SECOND)
 #define SEND_WAIT_NS (20 * SECOND)
 #define EXIT_WAIT_NS (3 * SECOND)
 #define MAX_LIBRARY_BYTES (256u << 20)
@@ -19,10 +23,11 @@ atomic_bool busy, exiting, forked;
 /* Held for a session's whole life, which may outlast its recording: see `linger`. */
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static struct session *_Atomic current;
-static atomic_bool lingering, finalized;
-static bool deferred; /* the last session is over, and CUPTI has yet to be stopped */
-static uint32_t wanted_kinds;
-static _Atomic CUptiResult start_error;
+static atomic_bool lingering;
+static bool finalized;
+static struct search deferred; /* what the last session left undone; nothing, if it has no action */
+static CUptiResult start_error;
+static bool described;
 
 static void close_once(int *fd) {
     int open = *fd;
@@ -30,11 +35,20 @@ static void close_once(int *fd) {
     if (open >= 0) close(open);
 }
 
-void session_close(struct session *session) {
+static void session_close(struct session *session) {
     close_once(&session->in);
     close_once(&session->out);
     close_once(&session->far_ends[0]);
     close_once(&session->far_ends[1]);
+}
+
+/* gpumon takes the end of the stream to mean that it may attach again. */
+void session_discard(struct session *session) {
+    struct session *expected = session;
+    atomic_compare_exchange_strong(&current, &expected, NULL);
+    busy = false;
+    if (session) session_close(session);
+    free(session);
 }
 
 /* A forked child has none of CUPTI's threads, and a flush there never returns. */
@@ -56,9 +70,15 @@ static void watch_process(void) {
     watch_exit();
 }
 
-static void report(enum message_type type, int64_t time_ns, uint32_t reason, uint32_t detail) {
-    struct status status = {time_ns, dropped, api.cupti_version, reason, detail, 0};
+static void report(enum message_type type, struct status status) {
+    status.dropped = dropped;
+    status.cupti_version = api.cupti_version;
     outbox_add(message_new(type, &status, sizeof status));
+}
+
+static void refuse(struct session *session, enum refusal refusal) {
+    report(REFUSED, (struct status){.reason = refusal, .detail = start_error});
+    session->request.magic = 0;
 }
 
 static bool receive(int fd, void *into, size_t size) {
@@ -82,7 +102,7 @@ bool session_prepare(struct session *session) {
     current = session;
     pthread_once(&once, watch_process);
     outbox_open();
-    dropped = 0;
+    dropped = start_error = described = 0;
     session->prepared = true;
     /* The first byte shows that gpumon has taken its ends of the pipes. */
     bool heard = receive(session->in, request, 1);
@@ -97,139 +117,142 @@ bool session_prepare(struct session *session) {
                            : taken_over  ? PROFILED
                                          : load_libraries(library, request->library_bytes);
     free(library);
-    if (refusal) report(REFUSED, 0, refusal, 0);
-    if (refusal || !heard) request->magic = 0;
+    if (refusal) refuse(session, refusal);
+    if (!heard) request->magic = 0;
     return request->magic;
 }
 
-static bool start_recording(void) {
-    start_error = recording_start(wanted_kinds);
-    return true;
-}
-
-bool stop_recording(void) {
-    recording_stop();
-    recording_check_ownership();
-    unsubscribe();
-    return true;
-}
-
-/* Only finalizing gives a program all of its speed back. */
-static bool finalize(void) {
-    if (moment_forbids_finalizing()) return stop_recording();
-    recording_stop();
-    recording_check_ownership();
-    if (!taken_over && !moment_commit()) {
-        /* Graphs must not run between the disabling and the finalizing. */
-        recording_start(wanted_kinds);
-        return false;
-    }
-    unsubscribe();
-    if (!taken_over) recording_finalize();
-    finalized = !taken_over;
-    return true;
-}
-
-void session_start(struct session *session, bool before_cuda) {
+static void start_cupti(uint32_t kinds) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    CUptiResult error = subscribe();
+    start_error = recording_start(kinds);
     /* Exit handlers run last to first, and ours must come before those that CUPTI has just added. */
     pthread_once(&once, watch_exit);
-    if (error) {
-        report(REFUSED, 0, error == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED ? PROFILED : CUPTI_FAILED, error);
-        session->request.magic = 0;
-        return;
-    }
-    /* CUPTI crashes when it is to record whole a graph that was built before it came. */
-    wanted_kinds = session->request.kinds & ~(before_cuda ? 0 : 1u << GRAPHS);
-    start_error = CUPTI_SUCCESS;
-    deferred = finalized = starved = false;
-    session->started = true;
-    if (before_cuda) moment_force(start_recording);
-    else moment_seek(start_recording, true);
-    report(STARTED, clock_ns(CLOCK_REALTIME), 0, 0);
+    if (start_error) recording_let_go(true);
+    deferred.action = NULL;
+    finalized = false;
 }
 
-/* Sends what it can and waits a tick. False once gpumon has asked to stop, or is gone. */
-static bool tick(struct session *session, bool send) {
-    if (send && !outbox_send(session->out)) return false;
-    struct pollfd fds[] = {{session->in, POLLIN, 0}, {session->out, POLLOUT, 0}};
-    poll(fds, send && !outbox_empty() ? 2 : 1, TICK_MS);
+static void start_late(void) {
+    /* Threads take their maker's name, and preflight must not take CUPTI's for the agent's. */
+    prctl(PR_SET_NAME, "gpumon-cupti");
+    /* CUPTI crashes when it is to record whole a graph that was built before it came. */
+    start_cupti(current->request.kinds & ~(1u << GRAPHS));
+    prctl(PR_SET_NAME, "gpumon-agent");
+}
+
+static void finalize(void) { finalized = recording_let_go(true); }
+
+static void stop(void) { recording_let_go(false); }
+
+static void announce_start(struct session *session, enum refusal refusal) {
+    if (start_error) refusal = start_error == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED ? PROFILED : CUPTI_FAILED;
+    if (refusal) return refuse(session, refusal);
+    session->started = true;
+    report(STARTED, (struct status){clock_ns(CLOCK_REALTIME)});
+}
+
+/* CUDA has no context yet, so this needs no safepoint. The end of a window will. */
+void session_start_before_cuda(struct session *session) {
+    const struct request *request = &session->request;
+    if (request->duration_ns && request->finalize == FINALIZE_AUTO) {
+        if (!hold_prepare()) return refuse(session, CANNOT_HOLD);
+        if (!api.cuCtxRecordEvent && !request->allow_spinning) return refuse(session, GPU_UNOBSERVABLE);
+    }
+    start_cupti(request->kinds);
+    announce_start(session, ACCEPTED);
+}
+
+/* Sends what it can, and waits up to `wait_ms`. False once gpumon has asked to stop, or is gone. */
+static bool tick(int wait_ms) {
+    static int64_t next_report;
+    /* Records wait for their devices, which a launched program may not have initialised yet. */
+    bool send = described || !current->started;
+    if (now() >= next_report && send) {
+        report(PROGRESS, (struct status){0});
+        next_report = now() + FLUSH_EVERY_NS;
+    }
+    if (send && !outbox_send(current->out)) return false;
+    struct pollfd fds[] = {{current->in, POLLIN, 0}, {current->out, POLLOUT, 0}};
+    poll(fds, send && !outbox_empty() ? 2 : 1, wait_ms);
     return !fds[0].revents;
 }
 
-static bool wait_out_delay(struct session *session) {
-    for (int64_t deadline = now() + session->request.delay_ns; now() < deadline;)
-        if (exiting || !tick(session, false)) return false;
-    return !exiting;
+static bool still_wanted(void) { return tick(0); }
+
+/* CUPTI records until it can be stopped, and must not run out of buffers meanwhile. */
+static void reclaim_buffers(void) {
+    if (!exiting && atomic_exchange(&starved, false)) recording_flush_all();
 }
 
-static enum ending record(struct session *session, bool described) {
-    int64_t deadline = now() + session->request.duration_ns, next_flush = now() + FLUSH_EVERY_NS;
-    uint64_t reported = 0;
-    for (bool recording = false;;) {
-        /* Records wait for their devices, which a launched program may not have initialised yet. */
+static bool regardless(void) { return reclaim_buffers(), tick(0), true; }
+
+static bool until_next_session(void) { return reclaim_buffers(), !busy && !exiting; }
+
+static struct search at_idle_gpu(void (*action)(void), int64_t limit_ns, bool (*go_on)(void)) {
+    return (struct search){current->request.allow_spinning ? IDLE_GPU_IF_KNOWN : IDLE_GPU, limit_ns, go_on, action};
+}
+
+static void start_after_delay(struct session *session) {
+    for (int64_t deadline = now() + session->request.delay_ns;; nap(TICK_MS * MS)) {
+        if (exiting || poll(&(struct pollfd){session->in, POLLIN, 0}, 1, 0)) return refuse(session, CANCELLED);
+        if (now() >= deadline) break;
+    }
+    int64_t limit_ns = session->request.allow_spinning ? LONG_START_WAIT_NS : START_WAIT_NS;
+    struct search search = at_idle_gpu(start_late, limit_ns, still_wanted);
+    announce_start(session, at_safepoint(&search));
+}
+
+static enum ending record(struct session *session) {
+    int64_t duration_ns = session->request.duration_ns;
+    int64_t deadline = duration_ns ? now() + duration_ns : INT64_MAX, next_flush = now() + FLUSH_EVERY_NS;
+    for (;;) {
         described = described || describe_devices();
         if (exiting) return EXITING;
         if (starved) return STARVED;
-        if (!recording && (recording = moment_reached())) {
-            deadline += moment_sought_ns();
-            moment_rest();
-            /* Threads take their maker's name, so CUPTI's must exist before preflight looks for this one. */
-            prctl(PR_SET_NAME, "gpumon-agent");
-        }
-        bool seeking = !recording && moment_sought_ns();
-        if (start_error || (seeking ? moment_hopeless() : now() >= deadline)) return DEADLINE;
-        if (!tick(session, described)) return ASKED;
+        if (now() >= deadline) return DEADLINE;
+        if (!tick(TICK_MS)) return ASKED;
         if (now() < next_flush || exiting) continue;
-        if (recording) recording_flush();
+        recording_flush();
         next_flush = now() + FLUSH_EVERY_NS;
-        if (outbox_empty() || reported != dropped) report(PROGRESS, 0, 0, 0);
-        reported = dropped;
     }
 }
 
-static enum detachment detach(struct session *session) {
-    if (!exiting) moment_seek(session->request.finalize ? finalize : stop_recording, false);
-    int64_t deadline = now() + DETACH_WAIT_NS;
-    for (; now() < deadline && !moment_reached() && !exiting; nap(MS)) outbox_send(session->out);
-    if (!exiting && !moment_hold()) return finalized ? FINALIZED : LEFT_LOADED;
-    if (exiting) {
-        moment_hold();
-        if (!finalized) recording_flush_all();
-        return LEFT_LOADED;
-    }
-    if (!session->request.finalize || moment_forbids_finalizing() || starved) {
-        moment_force(stop_recording);
-        return LEFT_LOADED;
-    }
-    recording_flush_all();
-    moment_resume();
+/* Where CUPTI can't be finalized now, it is at least stopped, which does not wait for the GPU. */
+static enum detachment detach(struct session *session, enum refusal *obstacle) {
+    struct search stopping = {ANY_GPU, STOP_WAIT_NS, regardless, stop};
+    struct search finalizing = at_idle_gpu(finalize, FINALIZE_WAIT_NS, regardless);
+    bool finalizes = session->request.finalize != FINALIZE_NEVER;
+    if (finalizes && !(*obstacle = at_safepoint(&finalizing))) return finalized ? FINALIZED : LEFT_LOADED;
+    enum refusal running = exiting ? CANCELLED : at_safepoint(&stopping);
+    if (running) recording_flush_all();
+    if (!finalizes) *obstacle = running;
+    if (!*obstacle || exiting || taken_over || *obstacle == GPU_UNOBSERVABLE) return LEFT_LOADED;
+    deferred = finalizes ? finalizing : stopping;
     return DEFERRED;
 }
 
-static void record_and_detach(struct session *session, bool described) {
-    enum ending ending = record(session, described);
+static void record_and_detach(struct session *session) {
+    enum ending ending = record(session);
+    enum refusal obstacle = ACCEPTED;
+    enum detachment detachment = LEFT_LOADED;
     int64_t time_ns = clock_ns(CLOCK_REALTIME);
-    prctl(PR_SET_NAME, "gpumon-cupti");
-    bool never_started = moment_hold() && moment_sought_ns();
-    if (!exiting && (never_started || start_error)) {
-        moment_force(stop_recording);
-        return report(REFUSED, 0, start_error ? CUPTI_FAILED : NEVER_DRY, start_error);
+    if (exiting) recording_flush_all();
+    else {
+        recording_end_window(time_ns);
+        detachment = detach(session, &obstacle);
     }
-    enum detachment detachment = detach(session);
-    deferred = detachment == DEFERRED;
-    if (detachment == LEFT_LOADED && moment_forbids_finalizing()) detachment = KEPT_FOR_GRAPHS;
-    report(ENDED, time_ns, taken_over ? TAKEN_OVER : ending, detachment);
+    ending = taken_over ? TAKEN_OVER : ending;
+    report(ENDED, (struct status){time_ns, .reason = ending, .detail = detachment, .obstacle = obstacle});
 }
 
-/* An idle program can't be told from one that sleeps in a capture, or whose kernel waits for it. It
- * loses nothing while idle, so the agent waits for it to move, or for the next session to take over. */
+/* The search for a safepoint goes on for as long as it takes, or until the next session takes it over. */
 static void linger(void) {
-    prctl(PR_SET_NAME, "gpumon-detach");
-    while (!moment_reached() && !moment_hopeless() && !exiting && !busy) nap(5 * TICK_MS * MS);
-    if (moment_hold() && !busy && !exiting) moment_force(stop_recording);
-    deferred = !moment_reached();
+    deferred.limit_ns = INT64_MAX;
+    deferred.go_on = until_next_session;
+    enum refusal obstacle;
+    while ((obstacle = at_safepoint(&deferred)) == CANNOT_HOLD && until_next_session()) /* a debugger may leave */
+        for (int64_t retry = now() + DEBUGGER_WAIT_NS; now() < retry && until_next_session();) nap(5 * TICK_MS * MS);
+    if (!obstacle) deferred.action = NULL;
     recording_release();
 }
 
@@ -242,27 +265,19 @@ static void send_the_rest(struct session *session) {
 
 void *session_run(void *argument) {
     struct session *session = argument;
-    prctl(PR_SET_NAME, "gpumon-cupti");
+    prctl(PR_SET_NAME, "gpumon-agent");
     pthread_mutex_lock(&turn);
     agent_thread = syscall(SYS_gettid);
     if (!session->prepared) session_prepare(session);
-    bool described = false;
-    if (session->request.magic && !session->started && wait_out_delay(session)) {
-        described = describe_devices();
-        session_start(session, false);
-    }
-    if (session->started) record_and_detach(session, described);
-    else if (deferred) moment_resume();
+    if (session->request.magic && !session->started) start_after_delay(session);
+    if (session->started) record_and_detach(session);
+    prctl(PR_SET_NAME, "gpumon-detach");
     send_the_rest(session);
     outbox_close();
     recording_release();
-    current = NULL;
-    lingering = deferred;
-    /* gpumon takes the end of the stream to mean that it may attach again. */
-    busy = false;
-    session_close(session);
-    free(session);
-    if (deferred) linger();
+    lingering = deferred.action;
+    session_discard(session);
+    if (lingering) linger();
     lingering = false;
     pthread_mutex_unlock(&turn);
     return NULL;

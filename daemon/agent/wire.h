@@ -8,14 +8,17 @@
 
 enum kind { KERNELS, COPIES, MEMSETS, GRAPHS, API, SYNC, NVTX };
 
+enum finalize { FINALIZE_AUTO, FINALIZE_TRY, FINALIZE_NEVER };
+
 /* Followed by `library_bytes` of libcupti. Any further byte, or the end of the stream, means stop. */
 struct request {
     uint32_t magic;
     uint32_t kinds; /* a bit for each `enum kind` */
-    uint32_t finalize;
+    uint16_t finalize;
+    uint16_t allow_spinning;
     uint32_t library_bytes;
     int64_t delay_ns;
-    int64_t duration_ns;
+    int64_t duration_ns; /* 0 for as long as the process runs */
 };
 
 enum message_type { STARTED = 1, DEVICE, RECORDS, PROGRESS, REFUSED, ENDED };
@@ -25,9 +28,13 @@ struct header {
     uint32_t size;
 };
 
-enum refusal { ACCEPTED, OPTED_OUT, NO_CUPTI, OLD_CUPTI, PROFILED, NEVER_DRY, CUPTI_FAILED };
+enum refusal {
+    ACCEPTED, OPTED_OUT, NO_CUPTI, OLD_CUPTI, PROFILED, CUPTI_FAILED,
+    /* Why no safepoint was reached. */
+    CANNOT_HOLD, THREAD_NEVER_OUT, ALWAYS_CAPTURING, GPU_NEVER_IDLE, GPU_UNOBSERVABLE, CANCELLED
+};
 enum ending { DEADLINE, ASKED, EXITING, STARVED, TAKEN_OVER };
-enum detachment { FINALIZED, DEFERRED, LEFT_LOADED, KEPT_FOR_GRAPHS };
+enum detachment { FINALIZED, DEFERRED, LEFT_LOADED };
 
 /* The body of STARTED, PROGRESS, REFUSED and ENDED. */
 struct status {
@@ -36,7 +43,7 @@ struct status {
     uint32_t cupti_version;
     uint32_t reason; /* a refusal or an ending */
     uint32_t detail; /* CUPTI's error code, or a detachment */
-    uint32_t unused;
+    uint32_t obstacle; /* the refusal that deferred the detachment */
 };
 
 struct device {

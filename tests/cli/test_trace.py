@@ -4,11 +4,11 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
-from tests.fakes.targets.fixtures import cuda_fakes, cuda_process, query, until  # noqa: F401
+from tests.fakes.targets.fixtures import Program, cuda_fakes, cuda_process, query, until  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -122,6 +122,26 @@ def test_a_command_outlives_a_delayed_window_and_is_passed_signals(cuda_fakes, p
         assert run.wait(30) == 128 + signal.SIGTERM
     assert query(path, "SELECT text FROM names") == [("void saxpy<float>(float*, int)",)]
     assert query(path, "SELECT cut_short FROM processes") == [(None,)]
+
+
+def test_a_command_with_nccl_and_graphs_is_finalized_after_its_window(cuda_fakes, path):
+    commands = ["name-thread pt_nccl_watchdg", "proxy 1", "collective 1", "replay 2", "build 1"]
+    command = [*TRACE, "-o", path, "--quiet", "-d", "0.2", "--", cuda_fakes / "target", *commands]
+    with closing(Program(command)) as run:
+        run.answer()
+        until(lambda: run.state()["finalized"] and query(path, "SELECT end_ns FROM processes") != [(None,)])
+        run.send("exit 0")
+        assert run.process.wait(30) == 0
+    assert query(path, "SELECT cut_short, note FROM processes") == [(None, None)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "recorded"), [(["-d", "9"], False), (["-d", "9", "--finalize", "try"], True), ([], True)]
+)
+def test_a_command_that_could_not_be_finalized_is_not_attached_to(cuda_fakes, path, flags, recorded):
+    target = [cuda_fakes / "target", "fail-on 101", "init", "launch 3", "exit 0"]  # ptrace fails
+    done = trace("-o", path, *flags, "--", *target, env=os.environ | {"FAKE_NO_INIT": "1"})
+    assert (done.returncode, "can't be held" in done.stderr, path.exists()) == (0, not recorded, recorded)
 
 
 def test_a_command_that_uses_no_cuda_keeps_its_exit_code_and_leaves_no_file(cuda_fakes, path):

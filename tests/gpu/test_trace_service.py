@@ -26,7 +26,7 @@ def assert_still_training(job):
 
 def test_a_trace_started_over_rest_downloads(daemon, training, tmp_path):
     # The job has only just begun, so the readings may still be those of another test's.
-    request = {"pids": [training.pid], "duration_seconds": 1, "allow_spinning": True}
+    request = {"pids": [training.pid], "duration_seconds": 1}
     reply = daemon.admin.post("/traces", json=request)
     assert reply.status_code == 201, reply.text
     route = f"/traces/{reply.json()['id']}"
@@ -43,7 +43,7 @@ def test_a_trace_started_over_rest_downloads(daemon, training, tmp_path):
 
 
 def test_a_watchs_kernels_show_in_the_metrics(daemon, training):
-    request = {"pid": training.pid, "interval_seconds": 0.5, "allow_nccl": True}  # PyTorch loads NCCL
+    request = {"pid": training.pid, "interval_seconds": 0.5}
     reply = daemon.admin.post("/watches", json=request)
     assert reply.status_code == 201, reply.text
     route = f"/watches/{training.pid}"

@@ -71,13 +71,13 @@ def parser() -> Parser:
         "--finalize",
         choices=FINALIZE_CHOICES,
         default="auto",
-        help="unload CUPTI afterwards, at a safe moment; auto does unless the process uses NCCL (auto)",
+        help="unload CUPTI afterwards; where it could not be, auto refuses to start and try goes on (auto)",
     )
     add("--trust-seccomp", action="store_true", help="attach under a seccomp filter that gpumon can't read")
     add(
         "--allow-spinning",
         action="store_true",
-        help="attach although the GPU seems held by an endless kernel",
+        help="wait a minute for long kernels, and attach even where the driver can't show an idle GPU",
     )
     add(
         "--cupti", metavar="FILE", type=user_path, help="the libcupti.so to load into a process that has none"

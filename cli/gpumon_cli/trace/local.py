@@ -62,6 +62,6 @@ def _readings() -> Iterator[Feed]:
             while True:
                 latest = supervisor.read()
 
-    with Supervisor(READING_INTERVAL_SECONDS, [*NAMES, "processes"]) as supervisor:
+    with Supervisor(READING_INTERVAL_SECONDS, NAMES) as supervisor:
         threading.Thread(target=keep_reading, args=(supervisor,), daemon=True).start()
         yield lambda: latest

@@ -1,7 +1,6 @@
 """How a session learns of the agents in its processes, whether attached or launched."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from gpumon.errors import GpumonError, UnavailableError
@@ -17,7 +16,6 @@ class Arrival(NamedTuple):
     process: Traced
     outcome: tuple[int, int] | GpumonError
     library: bytes = b""
-    finalize: bool = True
     launched: bool = False
 
 
@@ -32,13 +30,10 @@ class Agents(Protocol):
 
 def arrival(target: Target, options: Options, connect: Callable[[], tuple[int, int]]) -> Arrival:
     process = Traced(target.pid, target.name)
-    finalize = options.finalize == "try" or (options.finalize == "auto" and not target.nccl_in_use)
-    if options.finalize == "auto" and not finalize:
-        process = replace(process, note="it uses NCCL, whose kernels wait for other ranks")
     try:
         cupti = cupti_for(target, options)
         library = cupti.read_bytes() if cupti else b""
-        return Arrival(process, connect(), library, finalize)
+        return Arrival(process, connect(), library)
     except GpumonError as error:
         return Arrival(process, error)
     except OSError as error:

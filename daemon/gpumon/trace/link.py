@@ -13,37 +13,62 @@ from gpumon.trace.libraries import OLD_CUPTI
 from gpumon.trace.preflight import OPTED_OUT
 from gpumon.trace.schema import Device
 from gpumon.trace.sink import Batch, Traced
+from gpumon.trace.wire import Detachment, Ending, Refusal
 
 ENDED_EARLY = "the process ended"
+CANCELLED = "the trace was stopped, or the process ended, before recording began"
 _CLOCK_SLACK_NS = 60 * 10**9
 
-_NEVER_DRY = (
-    "no safe moment to start came: it kept capturing a graph, or its GPU never ran dry, as with a "
-    "persistent kernel. Start it with `gpumon trace -- COMMAND`"
-)
-
-# These follow the enumerations of wire.h.
-_REFUSALS: dict[int, tuple[type[GpumonError], str]] = {
-    1: (NotPermittedError, OPTED_OUT),
-    2: (UnavailableError, "it could not load CUPTI: name one that suits its CUDA with --cupti"),
-    3: (UnavailableError, OLD_CUPTI),
-    4: (UnavailableError, "another profiler (torch.profiler, Nsight) holds CUPTI in it, and only one can"),
-    5: (UnavailableError, _NEVER_DRY),
+_WAIT_LONGER = "If its kernels are merely long, add --allow-spinning (allow_spinning, in a request or a rule)"
+# What stood in the way of a safepoint, and the cure where that prevents a start.
+_OBSTACLES: dict[int, tuple[str, str]] = {
+    Refusal.CANNOT_HOLD: (
+        "its threads can't be held (it is not dumpable or not on x86-64, or a debugger, a seccomp filter or "
+        "Yama keeps a child of its own from using ptrace on it)",
+        "`gpumon trace -- COMMAND` needs no hold if it has no delay, and no duration or --finalize try",
+    ),
+    Refusal.THREAD_NEVER_OUT: (
+        "one of its threads stayed inside the CUDA driver, the loader or the allocator, as in a hung job",
+        _WAIT_LONGER,
+    ),
+    Refusal.ALWAYS_CAPTURING: (
+        "it always had a stream capture open",
+        "Try again once its graphs are built",
+    ),
+    Refusal.GPU_NEVER_IDLE: (
+        "its GPU never ran dry, as under a persistent kernel or a hung collective",
+        _WAIT_LONGER,
+    ),
+    Refusal.GPU_UNOBSERVABLE: (
+        "this driver can't show whether its GPU has run dry, as is so before driver 555",
+        "If none of its kernels waits for a later launch, add --allow-spinning",
+    ),
+}
+_REFUSALS: dict[int, str] = {
+    Refusal.OPTED_OUT: OPTED_OUT,
+    Refusal.NO_CUPTI: "it could not load CUPTI: name one that suits its CUDA with --cupti",
+    Refusal.OLD_CUPTI: OLD_CUPTI,
+    Refusal.PROFILED: "another profiler (torch.profiler, Nsight) holds CUPTI in it, and only one can",
+    Refusal.CANCELLED: CANCELLED,
+    **{code: f"it was left alone, because {why}. {cure}" for code, (why, cure) in _OBSTACLES.items()},
 }
 _CUPTI_FAILED = "CUPTI would not start (its error {}): it may not suit this driver or GPU, so try --cupti"
-_EXITING, _PROFILED = 2, 4
-_FINALIZED, _DEFERRED = 0, 1
-_ENDINGS = {
-    _EXITING: ENDED_EARLY,
-    3: "CUPTI held on to too many buffers",
-    4: "another profiler started in the process and took CUPTI over",
+_ENDINGS: dict[int, str] = {
+    Ending.EXITING: ENDED_EARLY,
+    Ending.STARVED: "CUPTI held on to too many buffers",
+    Ending.TAKEN_OVER: "another profiler started in the process and took CUPTI over",
 }
-_LEFT_LOADED = "CUPTI was stopped but not finalized, so launches may stay slower until the process ends"
-_DETACHMENTS = {
-    1: "CUPTI has had no safe moment to detach yet; the agent looks for one as the process next uses the GPU",
-    2: _LEFT_LOADED,
-    3: f"it builds graphs, or launches them from several threads; {_LEFT_LOADED}",
-}
+
+
+def _detachment_note(status: wire.Status) -> str | None:
+    if status.reason == Ending.EXITING or status.detail == Detachment.FINALIZED:
+        return None
+    if status.obstacle == Refusal.CANCELLED:  # it ended while the agent was letting go
+        return None
+    because = f", because {_OBSTACLES[status.obstacle][0]}" if status.obstacle in _OBSTACLES else ""
+    if status.detail == Detachment.DEFERRED:
+        return f"CUPTI has not let go yet{because}; launches stay slower while the agent keeps trying"
+    return f"CUPTI was stopped but not finalized{because}, so launches may stay slower until the process ends"
 
 
 class Link:
@@ -124,7 +149,7 @@ class Link:
             records, self._opened_ns - _CLOCK_SLACK_NS, now + _CLOCK_SLACK_NS
         )
         self._dropped_here += invalid
-        # Work queued inside the window may run after it, and the window stretches to hold that.
+        # A kernel may run on past the window's end, and the window stretches to hold it.
         self._last_ns = max([self._last_ns, *(int(batch.columns["end_ns"].max()) for batch in batches)])
         starts = [int(batch.columns["start_ns"].min()) for batch in batches]
         self.process = replace(
@@ -145,20 +170,23 @@ class Link:
         )
         if status.type is wire.Type.STARTED:
             self.process = replace(self.process, start_ns=min(time_ns, self.process.start_ns or time_ns))
+        elif status.type is wire.Type.REFUSED and status.reason == Refusal.CANCELLED and self.exit_is_normal:
+            self._end(None, time_ns)  # a command's process may come and go within the delay
         elif status.type is wire.Type.REFUSED:
-            error, why = _REFUSALS.get(status.reason, (UnavailableError, _CUPTI_FAILED.format(status.detail)))
+            why = _REFUSALS.get(status.reason, _CUPTI_FAILED.format(status.detail))
+            error = NotPermittedError if status.reason == Refusal.OPTED_OUT else UnavailableError
             self.refusal = error(f"process {self.process.pid}: {why}")
-            # The earlier refusals come before the agent has subscribed.
-            self.process = replace(self.process, left_loaded=status.reason > _PROFILED)
             if not self.process.records:
                 self.process = replace(self.process, start_ns=None)
             self._end(why, time_ns)
         elif status.type is wire.Type.ENDED:
-            exited, finalized = status.reason == _EXITING, status.detail == _FINALIZED
-            note = None if exited else _DETACHMENTS.get(status.detail)
-            notes = "; ".join(filter(None, [self.process.note, note])) or None
-            left_loaded = not exited and status.detail > _DEFERRED
-            self.process = replace(self.process, finalized=finalized, left_loaded=left_loaded, note=notes)
+            exited, note = status.reason == Ending.EXITING, _detachment_note(status)
+            self.process = replace(
+                self.process,
+                finalized=status.detail == Detachment.FINALIZED,
+                left_loaded=note is not None and status.detail == Detachment.LEFT_LOADED,
+                note=note,
+            )
             self._end(None if exited and self.exit_is_normal else _ENDINGS.get(status.reason), time_ns)
 
     def _end(self, cut_short: str | None, time_ns: int) -> None:

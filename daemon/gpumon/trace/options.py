@@ -8,7 +8,7 @@ from gpumon.errors import InvalidInputError, LimitError
 # In the order of `enum kind` in the agent's wire.h. "graphs" records a graph whole, in place of its kernels.
 KINDS = ("kernels", "copies", "memsets", "graphs", "api", "sync", "nvtx")
 DEFAULT_KINDS = frozenset({"kernels", "copies", "memsets"})
-FINALIZE_CHOICES = ("auto", "try", "never")
+FINALIZE_CHOICES = ("auto", "try", "never")  # in the order of `enum finalize`
 
 # CUPTI before 13.4 leaks inside the target for as long as one window lasts.
 MAX_ATTACHED_SECONDS = 3600
@@ -26,7 +26,7 @@ class Options:
     delay_seconds: float = 0.0
     finalize: str = "auto"
     trust_seccomp: bool = False  # go on under a seccomp filter that can't be read
-    allow_spinning: bool = False  # go on although the GPU looks held by a kernel that only waits
+    allow_spinning: bool = False  # wait longer for an idle GPU, and go on where the driver can't show one
     cupti: Path | None = None  # the libcupti for a target that has none
 
     def __post_init__(self) -> None:

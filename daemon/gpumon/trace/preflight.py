@@ -28,8 +28,11 @@ LAUNCH_INSTEAD = "start it with `gpumon trace -- COMMAND`"
 PROFILERS = {r"libToolsInjection": "Nsight Systems", r"libcuda-injection": "Nsight Compute"}
 
 
-def preflight(pid: int, options: Options, caller: Caller | None = None) -> Target:
-    """The process, if it can be traced. Otherwise a GpumonError with the cause and the cure."""
+def preflight(pid: int, options: Options, caller: Caller | None = None, *, watched: bool = False) -> Target:
+    """The process, if it can be traced. Otherwise a GpumonError with the cause and the cure.
+
+    A `watched` process is in the hands of a watch, which will let go of it first.
+    """
     if sys.platform != "linux" or platform.machine() != "x86_64":
         raise UnavailableError(f"attaching needs Linux on x86-64, not {platform.machine()}: {LAUNCH_INSTEAD}")
     if options.duration_seconds is None or options.duration_seconds > MAX_ATTACHED_SECONDS:
@@ -56,7 +59,7 @@ def preflight(pid: int, options: Options, caller: Caller | None = None) -> Targe
             for entry in environment
         ):
             raise NotPermittedError(f"process {pid}: {OPTED_OUT}")
-        if problem := _unfit(target, status) or _occupied(target):
+        if problem := _unfit(target, status) or _profiled(target) or (not watched and _occupied(target)):
             raise UnavailableError(f"process {pid} {problem}")
     libraries.agent_path()
     libraries.cupti_for(target, options)
@@ -118,8 +121,14 @@ def _occupied(target: Target) -> str | None:
         return "is already being traced by gpumon: wait for that trace to end"
     for tid in target.threads:
         with suppress(FileNotFoundError, ProcessLookupError):
-            if (debugger := read_status(target.pid, f"task/{tid}/status")["TracerPid"]) != "0":
-                return f"is being debugged by process {debugger}: detach that first"
+            tracer = int(read_status(target.pid, f"task/{tid}/status")["TracerPid"])
+            # An agent that has yet to finalize CUPTI holds threads at times, and gives way to a new trace.
+            if tracer and read_text(tracer, "comm") != "gpumon-holder\n":
+                return f"is being debugged by process {tracer}: detach that first"
+    return None
+
+
+def _profiled(target: Target) -> str | None:
     for pattern, profiler in PROFILERS.items():
         if target.library(pattern):
             return f"is being profiled by {profiler}, and CUDA allows one profiler at a time"

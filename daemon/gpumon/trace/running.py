@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from gpumon.trace.agents import Arrival, arrival
 from gpumon.trace.attach.client import load_agent
 from gpumon.trace.options import Caller, Options
-from gpumon.trace.readings import Feed, require_no_spinning_kernel
+from gpumon.trace.readings import Feed
 from gpumon.trace.session import Session
 from gpumon.trace.sink import Sink
 from gpumon.trace.target import Target
@@ -20,16 +20,9 @@ _PARALLEL_HELPERS = 16
 
 
 class _Attached:
-    def __init__(
-        self, targets: Sequence[Target], options: Options, caller: Caller | None, feed: Feed | None
-    ) -> None:
-        def connect(target: Target) -> tuple[int, int]:
-            if feed and not options.allow_spinning:
-                require_no_spinning_kernel(target.pid, feed)
-            return load_agent(target, options, caller)
-
+    def __init__(self, targets: Sequence[Target], options: Options, caller: Caller | None) -> None:
         def load(target: Target) -> Arrival:
-            return arrival(target, options, lambda: connect(target))
+            return arrival(target, options, lambda: load_agent(target, options, caller))
 
         self._pool = ThreadPoolExecutor(_PARALLEL_HELPERS, "trace-attach")
         self._loading = [self._pool.submit(load, target) for target in targets]
@@ -56,4 +49,4 @@ def attach(
 ) -> Session:
     """Starts recording processes that passed `preflight`, and returns at once. It closes the sink."""
     unique = {target.pid: target for target in targets}
-    return Session(_Attached(list(unique.values()), options, caller, feed), options, sink, feed)
+    return Session(_Attached(list(unique.values()), options, caller), options, sink, feed)

@@ -10,7 +10,7 @@ from gpumon.errors import GpumonError, UnavailableError
 from gpumon.trace import wire
 from gpumon.trace.agents import Agents, Arrival
 from gpumon.trace.demangle import Demangler
-from gpumon.trace.link import Link
+from gpumon.trace.link import CANCELLED, Link
 from gpumon.trace.options import MAX_SECONDS, Options
 from gpumon.trace.readings import Feed, flattened
 from gpumon.trace.schema import Device
@@ -20,8 +20,8 @@ _TICK_MS = 20
 _FLUSH_SECONDS = 0.25
 _START_SECONDS = 30
 _SILENCE_SECONDS = 10
-_DRAIN_SECONDS = 30
-_NEVER_STARTED = "CUPTI has not started: it waits for a kernel to end, or the process is stopped"
+_DRAIN_SECONDS = 90  # a process may begin a minute after the others, and then has yet to finalize
+_NEVER_STARTED = "the agent does not answer: the process is stopped, or blocked inside the CUDA driver"
 _SILENT = "the process stopped answering; the agent will detach when it runs again"
 
 
@@ -78,11 +78,8 @@ class Session:
         if self._failure:
             raise self._failure
         if all(process.start_ns is None for process in self._progress.processes):
-            raise (
-                self._refusals[0]
-                if self._refusals
-                else UnavailableError("no process used CUDA in the window")
-            )
+            why = CANCELLED if self._stop.is_set() else "no process used CUDA in the window"
+            raise self._refusals[0] if self._refusals else UnavailableError(why)
         return self._progress
 
     def _run(self) -> None:
@@ -146,11 +143,13 @@ class Session:
         seconds = self._options.duration_seconds or MAX_SECONDS
         if new.launched and self._started:
             seconds = self._closes() - now
-        delay_ns, duration_ns = (int(max(each, 0) * 1e9) for each in (self._opens - now, seconds))
-        request = wire.request(self._options.kinds, new.finalize, new.library, delay_ns, duration_ns)
+        delay_ns = int(max(self._opens - now, 0) * 1e9)
+        duration_ns = max(int(seconds * 1e9), 1) if self._options.duration_seconds else 0
+        request = wire.request(self._options, new.library, delay_ns, duration_ns)
         link = Link(new.process, new.outcome, request, self._device_id, self._demangler.name)
         link.exit_is_normal = new.launched
-        if self._stop.is_set() or seconds <= 0:
+        # An attached agent is told to stop, and heard out: the process is not free until it has answered.
+        if new.launched and (self._stop.is_set() or seconds <= 0):
             link.close(None)
         else:
             self._links[link] = now

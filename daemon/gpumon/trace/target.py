@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpumon.errors import NotFoundError, NotPermittedError
+from gpumon.owners.titles import program_name
 from gpumon.trace.options import Caller
 
 DRIVER_THREAD = re.compile(r"cuda[0-9a-f]{8,11}|cuda-EvtHandlr")
@@ -48,12 +49,8 @@ class Target:
         )
 
     @property
-    def nccl_loaded(self) -> bool:
-        """True of every PyTorch process, which links NCCL whether or not it uses it."""
-        return self.library(r"libnccl\b") is not None or self.nccl_in_use
-
-    @property
     def nccl_in_use(self) -> bool:
+        """Having the library says nothing, since every PyTorch process links it."""
         return self.library(r"nccl-") is not None or any(
             "nccl" in name.lower() for name in self.threads.values()
         )
@@ -71,6 +68,10 @@ def while_alive(pid: int) -> Iterator[None]:
 
 def read_text(pid: int, name: str) -> str:
     return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+
+
+def read_name(pid: int) -> str:
+    return program_name(read_text(pid, "comm"))
 
 
 def read_status(pid: int, name: str = "status") -> dict[str, str]:
@@ -114,9 +115,7 @@ def read_target(pid: int) -> Target:
             for mapping in read_mappings(pid)
             if "x" in mapping.permissions or mapping.path.startswith("/dev/shm/nccl-")
         )
-        return Target(
-            pid, read_text(pid, "comm").rstrip("\n"), read_identity(pid), libraries, read_threads(pid)
-        )
+        return Target(pid, read_name(pid), read_identity(pid), libraries, read_threads(pid))
 
 
 def require_owner(pid: int, identity: Identity, caller: Caller | None) -> None:

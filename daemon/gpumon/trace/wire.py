@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpumon.trace.options import KINDS
+from gpumon.trace.options import FINALIZE_CHOICES, KINDS, Options
 from gpumon.trace.schema import Device
 
 MAX_MESSAGE_BYTES = 4 << 20
@@ -17,7 +17,7 @@ MAX_NAME_BYTES = 16384
 MAGIC = 0x316D7067
 
 HEADER = struct.Struct("<II")
-STATUS = struct.Struct("<qQIII4x")
+STATUS = struct.Struct("<qQIIII")
 DEVICE = struct.Struct("<I16s96s9i")
 RECORD = np.dtype(
     [(name, "<i8") for name in ("start_ns", "end_ns", "bytes")]
@@ -51,6 +51,34 @@ class Type(IntEnum):
     ENDED = 6
 
 
+class Refusal(IntEnum):
+    OPTED_OUT = 1
+    NO_CUPTI = 2
+    OLD_CUPTI = 3
+    PROFILED = 4
+    CUPTI_FAILED = 5
+    CANNOT_HOLD = 6
+    THREAD_NEVER_OUT = 7
+    ALWAYS_CAPTURING = 8
+    GPU_NEVER_IDLE = 9
+    GPU_UNOBSERVABLE = 10
+    CANCELLED = 11
+
+
+class Ending(IntEnum):
+    DEADLINE = 0
+    ASKED = 1
+    EXITING = 2
+    STARVED = 3
+    TAKEN_OVER = 4
+
+
+class Detachment(IntEnum):
+    FINALIZED = 0
+    DEFERRED = 1
+    LEFT_LOADED = 2
+
+
 class MalformedError(ValueError):
     """The stream is not what the agent writes."""
 
@@ -62,6 +90,7 @@ class Status(NamedTuple):
     cupti_version: int
     reason: int
     detail: int
+    obstacle: int
 
 
 class Described(NamedTuple):
@@ -77,9 +106,12 @@ class Records(NamedTuple):
 Message = Status | Described | Records
 
 
-def request(kinds: frozenset[str], finalize: bool, library: bytes, delay_ns: int, duration_ns: int) -> bytes:
-    bits = sum(1 << KINDS.index(kind) for kind in kinds)
-    return struct.pack("<IIIIqq", MAGIC, bits, finalize, len(library), delay_ns, duration_ns) + library
+def request(options: Options, library: bytes, delay_ns: int, duration_ns: int) -> bytes:
+    """A duration of 0 lasts as long as the process."""
+    kinds = sum(1 << KINDS.index(kind) for kind in options.kinds)
+    finalize = FINALIZE_CHOICES.index(options.finalize)
+    fields = (MAGIC, kinds, finalize, options.allow_spinning, len(library), delay_ns, duration_ns)
+    return struct.pack("<IIHHIqq", *fields) + library
 
 
 def take_messages(pending: bytearray) -> Iterator[Message]:

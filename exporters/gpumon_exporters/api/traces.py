@@ -28,7 +28,7 @@ class TraceRequest(Body):
     duration_seconds: float = Field(5.0, gt=0, description="How long to record.")
     delay_seconds: float = Field(0.0, ge=0, description="How long to wait first.")
     record: list[Kind] = Field(sorted(DEFAULT_KINDS), min_length=1, description="The kinds of record.")
-    finalize: Finalize = Field("auto", description="Whether CUPTI is finalized; auto spares a user of NCCL.")
+    finalize: Finalize = Field("auto", description="Whether CUPTI is finalized at the end.")
     trust_seccomp: bool = Field(False, description="Go on under a seccomp filter that can't be read.")
     allow_spinning: bool = Field(False, description=SPINNING_HELP)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # a daemon without --tracing never imports it
     from gpumon.trace.service.tracer import Tracer
 
 Pid = Annotated[int, Field(ge=1, lt=2**31)]
-SPINNING_HELP = "Attach although the GPU seems held by an endless kernel."
+SPINNING_HELP = "Wait a minute for long kernels, and attach even where the driver can't show an idle GPU."
 
 
 class Body(BaseModel):

@@ -19,9 +19,9 @@ class WatchRequest(Body):
     pid: Pid
     window_seconds: float = Field(WINDOW_SECONDS, gt=0, description="The length of each trace.")
     interval_seconds: float = Field(INTERVAL_SECONDS, gt=0, description="The least pause between traces.")
-    allow_nccl: bool = Field(False, description="Watch it even if it has NCCL loaded, as PyTorch does.")
+    allow_nccl: bool = Field(False, description="Watch it even if it uses NCCL, which pauses every rank.")
     allow_spinning: bool = Field(False, description=SPINNING_HELP)
-    allow_unfinalized: bool = Field(False, description="Watch it even if its launches stay slower for good.")
+    allow_unfinalized: bool = Field(False, description="Go on after a window that left CUPTI unfinalized.")
 
 
 def watches_router(admit: Callable[..., Awaitable[Admitted]]) -> APIRouter:

@@ -130,13 +130,16 @@ def test_a_user_may_not_trace_or_watch_what_is_not_wholly_theirs(daemon, cuda_pr
 
 @needs_root
 def test_a_user_reads_an_admins_trace_only_if_it_is_all_of_their_own_processes(daemon, cuda_process):
-    own, other, hidden = (cuda_process("work 1", f"dumpable {n}", user=ALICE) for n in (1, 1, 0))
+    own, other, bobs = (cuda_process("work 1", user=user) for user in (ALICE, ALICE, BOB))
+    hidden = cuda_process("work 1", "dumpable 0", user=ALICE)
     root, alice = daemon.user(0), daemon.user(ALICE)
-    hers, mixed = begin(root, own.pid), begin(daemon.admin, other.pid, hidden.pid)
+    hers, mixed = begin(root, own.pid), begin(daemon.admin, other.pid, bobs.pid)
     assert [alice.get(route).status_code for route in (hers, mixed)] == [200, 404]
     assert (alice.post(f"{hers}/stop").status_code, alice.delete(hers).status_code) == (403, 403)
     assert [finish(root, route)["state"] for route in (hers, mixed)] == ["done", "done"]
     assert "for the admin token from 127.0.0.1" in daemon.log
+    refused = "/" + root.post("/traces", json={"pids": [hidden.pid]}).headers["Location"]
+    assert (ended(root, refused)["state"], alice.get(refused).status_code) == ("failed", 404)
 
 
 @pytest.mark.parametrize(

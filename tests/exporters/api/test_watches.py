@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -7,8 +8,8 @@ from tests.exporters.api.tracing import (
     AS_USER,
     KERNEL,
     USER,
-    assert_released,
     begin,
+    ended,
     finish,
     refusal,
     tracing_daemon,
@@ -48,78 +49,80 @@ def test_a_watch_counts_exactly_gives_way_to_a_trace_and_ends_with_its_process(d
     eventually(lambda: not daemon.metrics().find("gpumon_watch_seconds_total", pid=target.pid))
 
 
-def test_nccl_is_left_alone_unless_allowed_and_windows_then_repeat(
+def test_a_process_that_has_only_loaded_nccl_is_watched_and_windows_repeat(
     daemon, cuda_process, cuda_fakes, tmp_path
 ):
     nccl = shutil.copy(cuda_fakes / "libcupti.so.13", tmp_path / "libnccl.so.2")
     target = cuda_process(
+        "replay 2",
         "work 1",
         env={"LD_PRELOAD": f"{cuda_fakes}/libcupti.so.13 {nccl}", "LD_LIBRARY_PATH": str(cuda_fakes)},
     )
-    code, detail = refusal(daemon.admin.post("/watches", json={"pid": target.pid}))
-    assert (code, "allow_nccl" in detail, target.state()["attached"]) == (409, True, 0)
-
-    daemon.admin.post("/watches", json={"pid": target.pid, "allow_nccl": True, **OFTEN}).raise_for_status()
-    first = eventually(lambda: launches(daemon, target.pid))
-    eventually(lambda: launches(daemon, target.pid) > first)
+    daemon.admin.post("/watches", json={"pid": target.pid, **OFTEN}).raise_for_status()
+    eventually(lambda: launches(daemon, target.pid))
+    eventually(lambda: target.state()["finalized"] > 1)
     assert daemon.admin.delete(f"/watches/{target.pid}").status_code == 204
     assert launches(daemon, target.pid) is None
-    assert_released(target)
+    assert target.state()["attached"] == 0
 
 
-def test_a_process_that_uses_nccl_is_watched_only_if_it_may_stay_slower(daemon, cuda_process):
+def test_a_process_that_uses_nccl_is_watched_only_if_allowed_and_is_then_finalized(daemon, cuda_process):
     target = cuda_process("name-thread pt_nccl_watchdg", "work 1")
-    request = {"pid": target.pid, "allow_nccl": True, **OFTEN}
+    request = {"pid": target.pid, **OFTEN}
     code, detail = refusal(daemon.admin.post("/watches", json=request))
-    assert (code, "allow_unfinalized" in detail, target.state()["attached"]) == (409, True, 0)
+    assert (code, "allow_nccl" in detail, target.state()["attached"]) == (409, True, 0)
 
-    daemon.admin.post("/watches", json=request | {"allow_unfinalized": True}).raise_for_status()
-    eventually(lambda: daemon.admin.get(f"/watches/{target.pid}").json()["windows"] > 1)
+    daemon.admin.post("/watches", json=request | {"allow_nccl": True}).raise_for_status()
+    eventually(lambda: target.state()["finalized"] > 1)
 
 
-@pytest.mark.parametrize(
-    ("command", "env", "windows"), [("replay 3", {}, 1), ("work 1", {"FAKE_CUPTI_ERROR": "42"}, 0)]
-)
-def test_a_watch_takes_no_more_windows_once_cupti_is_left_loaded(daemon, cuda_process, command, env, windows):
-    target, other = cuda_process(command, env=env), cuda_process("work 1")
+def test_a_watch_takes_no_more_windows_once_cupti_is_left_loaded(daemon, cuda_process):
+    target, other = cuda_process("work 1"), cuda_process("work 1")
     route = f"/watches/{target.pid}"
-    daemon.admin.post("/watches", json={"pid": target.pid, **OFTEN}).raise_for_status()
+    request = {"pid": target.pid, "window_seconds": 2, "interval_seconds": 2}
+    daemon.admin.post("/watches", json=request).raise_for_status()
+    eventually(lambda: target.state()["kinds"])
+    target.do("profile")
     eventually(lambda: "no more windows" in (daemon.admin.get(route).json()["error"] or ""))
     daemon.admin.post("/watches", json={"pid": other.pid, **OFTEN}).raise_for_status()
     eventually(lambda: daemon.admin.get(f"/watches/{other.pid}").json()["windows"] > 1)
-    assert daemon.admin.get(route).json()["windows"] == windows
     assert daemon.log.count(f"attaching to process {target.pid} ") == 1
     assert daemon.admin.delete(route).status_code == 204
 
 
-@pytest.fixture
-def spinning(daemon, cuda_process):
-    """A process on a GPU that is always busy and never touches its memory."""
-    target = cuda_process("work 1")
-
-    def show(processes, busy):
-        with daemon.driver.edit() as scenario:
-            gpu = scenario.gpus[0]
-            gpu.processes, gpu.values["UtilizationRates"] = processes, (busy, 0)
-        eventually(lambda: daemon.snapshot()["gpus"][0]["readings"]["utilization_ratio"] == busy / 100)
-
-    show([FakeProcess(target.pid)], 100)
-    eventually(lambda: daemon.metrics().find("gpumon_process_info", pid=target.pid))
-    yield target
-    show([], 0)
-
-
-def test_a_spinning_kernel_is_refused_to_watches_and_traces_unless_allowed(daemon, spinning, tmp_path):
-    watch = {"pid": spinning.pid}
-    for route, request in {"/watches": watch, "/traces": {"pids": [spinning.pid]}}.items():
-        code, detail = refusal(daemon.admin.post(route, json=request))
-        assert (code, "allow_spinning" in detail, spinning.state()["attached"]) == (409, True, 0)
-
-    trace = ["trace", "--url", f"unix:{daemon.socket}", "-p", spinning.pid, "-d", 0.1, "--quiet"]
-    assert "persistent kernel" in run_gpumon(*trace, cwd=tmp_path).stderr
+def test_allow_spinning_reaches_the_agent_from_a_command_and_a_watch(daemon, cuda_process, tmp_path):
+    target = cuda_process("work 1", env={"FAKE_HIDDEN_CAPTURES": "1"})
+    trace = ["trace", "--url", f"unix:{daemon.socket}", "-p", target.pid, "-d", 0.1, "--quiet"]
+    assert "--allow-spinning" in run_gpumon(*trace, cwd=tmp_path).stderr
     assert run_gpumon(*trace, "--allow-spinning", cwd=tmp_path).returncode == 0
-    daemon.admin.post("/watches", json=watch | {"allow_spinning": True}).raise_for_status()
-    eventually(lambda: launches(daemon, spinning.pid))
+    daemon.admin.post("/watches", json={"pid": target.pid, "allow_spinning": True}).raise_for_status()
+    eventually(lambda: launches(daemon, target.pid))
+
+
+@pytest.mark.parametrize("stage", ["checking", "loading", "seeking a safepoint"])
+def test_a_trace_wins_over_a_watch_that_is_attaching(daemon, cuda_process, stage):
+    target = cuda_process("work 1", "capture 1")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(daemon.admin.post, "/watches", json={"pid": target.pid, "window_seconds": 10})
+        eventually(lambda: daemon.admin.get(f"/watches/{target.pid}").status_code == 200)
+        if stage != "checking":
+            eventually(lambda: f"attaching to process {target.pid} " in daemon.log)
+        if stage == "seeking a safepoint":
+            eventually(target.has_agent_thread)
+        reply = daemon.admin.post("/traces", json={"pids": [target.pid], "duration_seconds": 0.1})
+    target.do("capture 0")
+    trace = ended(daemon.admin, "/" + reply.raise_for_status().headers["Location"])
+    assert (trace["state"], trace["error"]) == ("done", None)
+    assert daemon.admin.get(f"/watches/{target.pid}").json()["error"] is None
+
+
+def test_a_refused_trace_does_not_end_a_watchs_window(daemon, cuda_process):
+    target, unfit = cuda_process("work 1"), cuda_process(env={"FAKE_NO_INIT": "1"})
+    daemon.admin.post("/watches", json={"pid": target.pid, "window_seconds": 10}).raise_for_status()
+    eventually(lambda: target.state()["kinds"])
+    assert daemon.admin.post("/traces", json={"pids": [target.pid, unfit.pid]}).status_code == 409
+    assert target.state()["finalized"] == 0
+    assert daemon.admin.get(f"/watches/{target.pid}").json()["windows"] == 0
 
 
 def test_a_rule_watches_what_it_matches_and_a_deleted_watch_stays_deleted(daemon, cuda_process):

@@ -1,25 +1,27 @@
 /* libcupti.so.13. FAKE_CUPTI_VERSION sets its version, and FAKE_CUPTI_ERROR makes enabling fail. */
 #include "fake.h"
 
+#include <malloc.h>
+
 #define SLOT_BYTES 256
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static CUpti_CallbackFunc _Atomic callback;
-static atomic_bool wanted[CUPTI_CB_DOMAIN_SIZE][1024], kinds[CUPTI_ACTIVITY_KIND_COUNT];
+static atomic_bool kinds[CUPTI_ACTIVITY_KIND_COUNT];
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static uint8_t *buffer;
 static size_t size, used;
 static pid_t owner;
-static __thread bool in_exit_callback;
 
-static bool on_call(CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *data) {
-    CUpti_CallbackFunc subscriber = callback;
-    if (!subscriber || !wanted[domain][id]) return false;
-    in_exit_callback = domain == CUPTI_CB_DOMAIN_DRIVER_API && ((CUpti_CallbackData *)data)->callbackSite;
-    subscriber(NULL, domain, id, data);
-    in_exit_callback = false;
-    return true;
+/* What starting and finalizing do: they wait for the GPU, take every lock of malloc, and rewrite the graphs. */
+static void rebuild(void) {
+    long calls = fake_gpu.graph_calls;
+    if (fake_gpu.kernel_waits_in) HARM("CUPTI deadlocked with a waiting kernel");
+    if (fake_gpu.collectives_served < fake_gpu.collectives) HARM("CUPTI deadlocked with a collective");
+    if (fake_gpu.in_graph_call) HARM("CUPTI rewrote a graph that was in use");
+    malloc_trim(0);
+    usleep(3000);
+    if (fake_gpu.graph_calls != calls) HARM("a graph call began while CUPTI rewrote the graphs");
 }
 
 static void deliver(void) {
@@ -41,7 +43,7 @@ static void on_record(const void *record, size_t length) {
 }
 
 static void set_kind(CUpti_ActivityKind kind, bool on) {
-    if (kind != CUPTI_ACTIVITY_KIND_DEVICE && fake_gpu.launching_graph) HARM("a graph changed as it was launched");
+    if (kind != CUPTI_ACTIVITY_KIND_DEVICE && fake_gpu.in_graph_call) HARM("a graph changed as it was launched");
     kinds[kind] = on;
     fake_gpu.whole_graphs = kinds[CUPTI_ACTIVITY_KIND_GRAPH_TRACE];
 }
@@ -55,29 +57,22 @@ int fake_kinds_enabled(void) {
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc function, void *data) {
     if (atomic_exchange(&fake_gpu.subscribed, true)) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
     if (fake_kinds_enabled()) HARM("a subscriber came after activity was enabled");
-    for (int id = 0; id < 1024 * CUPTI_CB_DOMAIN_SIZE; id++) wanted[id / 1024][id % 1024] = false;
+    if (!fake_gpu.attached) rebuild();
     *handle = (CUpti_SubscriberHandle)1;
-    callback = function;
     owner = getpid();
-    fake_gpu.on_call = on_call;
     fake_gpu.on_record = on_record;
     fake_gpu.attached = true;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
-    callback = NULL;
     fake_gpu.subscribed = false;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiFinalize(void) {
-    if (!in_exit_callback) HARM("finalized outside an exit callback");
-    if (fake_gpu.capturing) HARM("finalizing spoiled a capture");
-    if (fake_gpu.kernel_waits) HARM("finalizing deadlocked with a waiting kernel");
     if (fake_kinds_enabled()) HARM("finalized under a running profile");
-    pthread_t launcher = atomic_exchange(&fake_gpu.last_graph_thread, 0);
-    if (launcher && launcher != pthread_self()) HARM("finalized while another thread could launch a graph");
+    rebuild();
     fake_gpu.attached = false;
     fake_gpu.finalized++;
     return CUPTI_SUCCESS;
@@ -115,15 +110,6 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc a, C
     request = a;
     complete = b;
     pthread_mutex_unlock(&lock);
-    return CUPTI_SUCCESS;
-}
-
-CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle h, CUpti_CallbackDomain domain, uint32_t id) {
-    return wanted[domain][id] = on, CUPTI_SUCCESS;
-}
-
-CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain) {
-    for (int id = 0; id < 1024; id++) wanted[domain][id] = on;
     return CUPTI_SUCCESS;
 }
 

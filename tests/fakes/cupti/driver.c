@@ -1,12 +1,32 @@
-/* libcuda.so.1: one GPU, whose work takes no time, and one thread that sleeps in poll. */
+/* libcuda.so.1: one GPU, most of whose work takes no time, and one thread that sleeps in poll. */
 #include "fake.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 
-#define CONTEXT ((CUcontext)1)
+#define MEMORY_BYTES (4 << 20)
+
+/* As in the real driver, the count of open captures lies in something that the context points to. */
+static struct CUctx_st {
+    long padding[11];
+    struct {
+        atomic_int references, padding[50], captures;
+    } *streams;
+    char *memory;
+} contexts[2];
+
+struct CUevent_st {
+    CUcontext context;
+    uint64_t time;
+    long collectives;
+};
+
+static __thread CUcontext current;
+static __thread CUstreamCaptureMode mode;
+static atomic_int captures;
 
 struct fake_gpu fake_gpu;
 static atomic_bool initialised;
@@ -15,12 +35,12 @@ static atomic_uint correlation;
 /* Sleeps in poll with `values` in the vector registers and the red zone, and writes back what it then finds. */
 long poll_with_ymm(unsigned char *values), poll_with_zmm(unsigned char *values);
 #define POLL_WITH(name, move, reg, size, numbers) \
-    __asm__(".text\n" #name ": mov %rdi, %r8\n" \
+    __asm__(".text\n" #name ": .cfi_startproc; mov %rdi, %r8\n" \
             ".irp n," numbers "\n" move " \\n*" size "(%r8), %" reg "\\n\n.endr\n" \
             "mov %r8, -8(%rsp); mov %r8, -128(%rsp); xor %edi, %edi; xor %esi, %esi; mov $5, %edx\n" \
             "mov $7, %eax; syscall\n" \
             ".irp n," numbers "\n" move " %" reg "\\n, \\n*" size "(%r8)\n.endr\n" \
-            "cmp %r8, -8(%rsp); jne 1f; cmp %r8, -128(%rsp); jne 1f; ret\n1: mov $1, %eax; ret\n")
+            "cmp %r8, -8(%rsp); jne 1f; cmp %r8, -128(%rsp); jne 1f; ret\n1: mov $1, %eax; ret; .cfi_endproc\n")
 #define SIXTEEN "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15"
 POLL_WITH(poll_with_ymm, "vmovdqu", "ymm", "32", SIXTEEN);
 POLL_WITH(poll_with_zmm, "vmovdqu64", "zmm", "64", SIXTEEN ",16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31");
@@ -51,9 +71,23 @@ static void *sleep_and_check(void *unused) {
     }
 }
 
-CUresult cuInit(unsigned flags) {
+CUcontext fake_context(bool primary) {
+    CUcontext context = &contexts[!primary];
+    if (context->streams) return context;
+    context->streams = calloc(1, sizeof *context->streams);
+    context->streams->references = 3;
+    context->memory = mmap(NULL, MEMORY_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return context;
+}
+
+void fake_inject(void) {
     const char *path = getenv("CUDA_INJECTION64_PATH");
     if (path) ((int (*)(void))dlsym(dlopen(path, RTLD_NOW), "InitializeInjection"))();
+}
+
+CUresult cuInit(unsigned flags) {
+    fake_inject();
+    fake_context(true);
     pthread_t thread;
     pthread_create(&thread, NULL, sleep_and_check, NULL);
     while (!fake_gpu.polls) usleep(200);
@@ -61,69 +95,83 @@ CUresult cuInit(unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-static bool tell(CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *data) {
-    return fake_gpu.on_call && fake_gpu.on_call(domain, id, data);
-}
-
-static bool at(CUpti_ApiCallbackSite site, CUpti_CallbackId id, const void *parameters) {
-    CUresult result = CUDA_SUCCESS;
-    CUpti_CallbackData call = {site, "", parameters, &result, .context = CONTEXT};
-    return tell(CUPTI_CB_DOMAIN_DRIVER_API, id, &call);
-}
-
 #define RECORD(type, ...) \
     if (fake_gpu.on_record) fake_gpu.on_record(&(type){__VA_ARGS__}, sizeof(type))
 #define TIMES(ns) .start = start, .end = start + ns, .correlationId = id
-#define CALL(name, parameters, work) \
+#define CALL(name, work) \
     do { \
         uint64_t start = fake_now(); \
         unsigned id = ++correlation; \
-        bool watched = at(CUPTI_API_ENTER, CUPTI_DRIVER_TRACE_CBID_##name, parameters); \
         work; \
         RECORD(CUpti_ActivityAPI, CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_DRIVER_TRACE_CBID_##name, TIMES(100), \
                .threadId = gettid()); \
-        if (watched) at(CUPTI_API_EXIT, CUPTI_DRIVER_TRACE_CBID_##name, parameters); \
     } while (0)
 
 static void run_kernel(const char *name, uint64_t start, unsigned id, unsigned graph) {
-    if (fake_gpu.capturing) return (void)tell(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, "");
     RECORD(CUpti_ActivityKernel9, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, TIMES(2000), .name = name, .streamId = 7,
            .gridX = 4, .gridY = 3, .gridZ = 2, .blockX = 128, .blockY = 1, .blockZ = 1, .registersPerThread = 32,
            .staticSharedMemory = 1000, .dynamicSharedMemory = 24, .graphId = graph);
 }
 
-static void run_graph(uint64_t start, unsigned id, bool watched) {
-    fake_gpu.launching_graph += watched;
-    if (watched) fake_gpu.last_graph_thread = pthread_self();
-    usleep(300);
-    RECORD(CUpti_ActivityGraphTrace2, CUPTI_ACTIVITY_KIND_GRAPH_TRACE, TIMES(6000), .graphId = 5, .streamId = 7);
-    for (int i = 0; i < 3 && !fake_gpu.whole_graphs; i++) run_kernel("node", start + 2000 * i, id, 5);
-    fake_gpu.launching_graph -= watched;
+/* Spins, as the real calls do, so that a thread which loops over them is almost never outside the driver. */
+static void work_on_graph(void) {
+    fake_gpu.in_graph_call++, fake_gpu.graph_calls++;
+    for (uint64_t until = fake_now() + 300000; fake_now() < until;) continue;
+    fake_gpu.in_graph_call--;
 }
 
-void fake_launch(const char *name) { CALL(cuLaunchKernel, &(cuLaunchKernel_params){0}, run_kernel(name, start, id, 0)); }
+static void run_graph(uint64_t start, unsigned id) {
+    work_on_graph();
+    RECORD(CUpti_ActivityGraphTrace2, CUPTI_ACTIVITY_KIND_GRAPH_TRACE, TIMES(6000), .graphId = 5, .streamId = 7);
+    for (int i = 0; i < 3 && !fake_gpu.whole_graphs; i++) run_kernel("node", start + 2000 * i, id, 5);
+}
 
-void fake_launch_graph(void) { CALL(cuGraphLaunch, &(cuGraphLaunch_params){0}, run_graph(start, id, watched)); }
+void fake_launch(const char *name) { CALL(cuLaunchKernel, run_kernel(name, start, id, 0)); }
 
-void fake_instantiate(void) { CALL(cuGraphInstantiateWithFlags, "", ); }
+/* Blocks while the queue is full. */
+void fake_launch_long(int milliseconds, int most_queued_milliseconds) {
+    while (fake_gpu.busy_until > fake_now() + most_queued_milliseconds * 1000000ULL) usleep(200);
+    fake_gpu.busy_until = MAX(fake_gpu.busy_until, fake_now()) + milliseconds * 1000000ULL;
+    fake_launch("long");
+}
+
+void fake_launch_graph(void) { CALL(cuGraphLaunch, run_graph(start, id)); }
+
+void fake_instantiate(void) { CALL(cuGraphInstantiateWithFlags, work_on_graph()); }
+
+/* Waits for the one before, so that one is always under way. */
+void fake_collective(void) {
+    while (fake_gpu.collectives_served < fake_gpu.collectives) usleep(100);
+    fake_gpu.collectives++;
+    fake_launch("ncclKernel");
+}
+
+void fake_wait_for(atomic_bool *flag) {
+    while (!*flag) usleep(1000);
+    fake_launch("late");
+}
 
 void fake_copy(size_t bytes) {
-    CALL(cuMemcpyHtoDAsync_v2, &(cuMemcpyHtoDAsync_v2_params){0},
+    CALL(cuMemcpyHtoDAsync_v2,
          RECORD(CUpti_ActivityMemcpy5, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_MEMCPY_KIND_HTOD,
                 CUPTI_ACTIVITY_MEMORY_KIND_PINNED, CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, CUPTI_ACTIVITY_FLAG_MEMCPY_ASYNC,
                 bytes, TIMES(3000), .streamId = 7));
 }
 
 void fake_memset(size_t bytes) {
-    CALL(cuMemsetD8_v2, "",
+    CALL(cuMemsetD8_v2,
          RECORD(CUpti_ActivityMemset4, CUPTI_ACTIVITY_KIND_MEMSET, .bytes = bytes, TIMES(1000), .streamId = 7,
                 .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE));
 }
 
-void fake_capture(bool begin) {
-    if (begin) CALL(cuStreamBeginCapture_v2, "", fake_gpu.capturing = true);
-    else CALL(cuStreamEndCapture, "", fake_gpu.capturing = false);
+/* With FAKE_HIDDEN_CAPTURES, the context does not count them. */
+static CUresult count_capture(CUcontext context, int change) {
+    captures += change;
+    if (!getenv("FAKE_HIDDEN_CAPTURES")) context->streams->captures += change, context->streams->references += change;
+    return CUDA_SUCCESS;
 }
+
+void fake_capture(bool begin) { count_capture(fake_context(true), begin ? 1 : -1); }
 
 void fake_marker(const char *name, unsigned id, unsigned flags) {
     RECORD(CUpti_ActivityMarker2, CUPTI_ACTIVITY_KIND_MARKER, flags, fake_now(), id, .name = name,
@@ -131,15 +179,31 @@ void fake_marker(const char *name, unsigned id, unsigned flags) {
 }
 
 CUresult cuCtxSynchronize(void) {
-    CALL(cuCtxSynchronize, "",
+    if (captures) HARM("a capture made cuCtxSynchronize fail");
+    while (fake_now() < fake_gpu.busy_until) continue;
+    CALL(cuCtxSynchronize,
          RECORD(CUpti_ActivitySynchronization, CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
                 CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_CONTEXT_SYNCHRONIZE, TIMES(500), .streamId = -1));
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
-    if (fake_gpu.capturing) HARM("an event on the whole context spoiled a capture");
+    if (captures) HARM("an event on the whole context spoiled a capture");
+    *event = (struct CUevent_st){context, fake_gpu.busy_until, fake_gpu.collectives};
+    fake_gpu.markers++;
     return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    if (captures && mode != CU_STREAM_CAPTURE_MODE_RELAXED) HARM("a query spoiled another thread's capture");
+    bool waits = fake_gpu.kernel_waits_in == event->context || fake_gpu.collectives_served < event->collectives;
+    return waits || fake_now() < event->time ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *owner, CUpointer_attribute attribute, CUdeviceptr address) {
+    for (CUcontext context = contexts; context < contexts + 2; context++)
+        if (context->memory && address - (CUdeviceptr)context->memory < MEMORY_BYTES) return *(CUcontext *)owner = context, 0;
+    return CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
@@ -167,11 +231,15 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
 CUresult cuDeviceGetCount(int *count) { return *count = 1, initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) { return snprintf(name, size, "Fake H100"), 0; }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { return *active = 1, 0; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = CONTEXT, 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = fake_context(true), 0; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return 0; }
-CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
-CUresult cuCtxPopCurrent(CUcontext *context) { return 0; }
-CUresult cuEventCreate(CUevent *event, unsigned flags) { return 0; }
-CUresult cuEventDestroy(CUevent event) { return 0; }
-CUresult cuEventQuery(CUevent event) { return fake_gpu.kernel_waits ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return *status = fake_gpu.capturing, 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, 0; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { return *id = 1 + context - contexts, 0; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) { return *event = malloc(sizeof **event), **event = (struct CUevent_st){current}, 0; }
+CUresult cuEventDestroy(CUevent event) { return free(event), 0; }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return *stream = (CUstream)current, 0; }
+CUresult cuStreamDestroy(CUstream stream) { return 0; }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { return count_capture((CUcontext)stream, 1); }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return count_capture((CUcontext)stream, -1); }
+CUresult cuGraphDestroy(CUgraph graph) { return 0; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *wanted) { return mode = *wanted, 0; }

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,16 +17,24 @@
 
 /* The driver tells CUPTI what happens through these. */
 extern struct fake_gpu {
-    bool (*_Atomic on_call)(CUpti_CallbackDomain, CUpti_CallbackId, const void *);
     void (*_Atomic on_record)(const void *, size_t);
-    atomic_bool capturing, kernel_waits, subscribed, attached, whole_graphs;
-    _Atomic pthread_t last_graph_thread;
-    atomic_int finalized, polls, launching_graph;
+    atomic_bool subscribed, attached, whole_graphs;
+    _Atomic(CUcontext) kernel_waits_in;
+    atomic_int finalized, polls, in_graph_call, markers;
+    atomic_long graph_calls;
+    /* A collective ends only when a thread of the program has served it, as with NCCL's proxy. */
+    atomic_long collectives, collectives_served;
+    _Atomic uint64_t busy_until;
 } fake_gpu;
 
+void fake_inject(void);
+CUcontext fake_context(bool primary);
 void fake_launch(const char *name);
+void fake_launch_long(int milliseconds, int most_queued_milliseconds);
 void fake_launch_graph(void);
 void fake_instantiate(void);
+void fake_collective(void);
+void fake_wait_for(atomic_bool *flag);
 void fake_copy(size_t bytes);
 void fake_memset(size_t bytes);
 void fake_capture(bool begin);

@@ -14,23 +14,34 @@ def build_hook():
     return runpy.run_path(str(ROOT / "daemon/agent/hatch_build.py"))
 
 
-def fresh_agent():
+def fresh_agent(path=None, flags=()):
     """The agent of this checkout, rebuilt if any of its sources is newer."""
     hook = build_hook()
-    agent = hook["AGENT"]
+    agent = path or hook["AGENT"]
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         newest = max(path.stat().st_mtime for path in hook["SOURCES"].iterdir() if path.is_file())
         if not agent.exists() or agent.stat().st_mtime < newest:
-            hook["build_agent"]()
+            hook["build_agent"](agent, flags)
     return agent
+
+
+def sanitized_agent():
+    """The agent under the address and undefined-behaviour sanitizers, and what a target needs to load it."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    agent = fresh_agent(ROOT / "build/libgpumon-agent-sanitized.so", flags)
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    # The holder shares its parent thread's storage, and so would share the stack that ASan keeps there.
+    options = "detect_leaks=0:detect_stack_use_after_return=0:use_sigaltstack=0"
+    return agent, {"LD_PRELOAD": runtime, "ASAN_OPTIONS": options}
 
 
 def build_fakes(folder):
     """Makes `target`, which has CUPTI loaded as PyTorch does, and `bare`, which has not."""
     compiler = ["cc", "-O1", "-w", "-pthread", *build_hook()["include_flags"]()]
     driver, cupti = folder / "libcuda.so.1", folder / "libcupti.so.13"
-    program = [HERE / "target.c", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-ldl", driver]
+    program = [*HERE.glob("*.c"), "-Wl,--no-as-needed,-rpath,$ORIGIN", "-ldl", driver]
     for output, inputs in {
         driver: [FAKES / "driver.c", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-ldl"],
         cupti: [FAKES / "cupti.c", "-shared", "-fPIC", f"-Wl,-soname,{cupti.name}", driver],

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import sqlite3
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from gpumon.trace.preflight import preflight
 from gpumon.trace.running import attach
 from gpumon.trace.store import TraceFile
 from gpumon.trace.target import read_threads
-from tests.fakes.targets.build import build_fakes, fresh_agent
+from tests.fakes.targets.build import build_fakes, fresh_agent, sanitized_agent
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -52,6 +53,7 @@ class Program:
         return json.loads(line)
 
     def send(self, command):
+        self.time_ns = time.time_ns()
         print(command, file=self.process.stdin, flush=True)
 
     def do(self, *commands):
@@ -113,6 +115,16 @@ def cuda_process(cuda_fakes):
         each.close()
 
 
+@pytest.fixture
+def sanitized_process(cuda_process, monkeypatch, capfd):
+    """Like `cuda_process`, but the agent that is attached to it is the sanitized one."""
+    agent, environment = sanitized_agent()
+    monkeypatch.setattr("gpumon.trace.attach.client.agent_path", lambda: agent)
+    yield lambda *commands, env=None, **more: cuda_process(*commands, env=environment | (env or {}), **more)
+    # A report from the holder ends only the holder.
+    assert not re.search("Sanitizer|runtime error", errors := capfd.readouterr().err), errors
+
+
 class Recorder:
     """Traces programs into numbered files. `path` is the latest."""
 
@@ -120,14 +132,18 @@ class Recorder:
         self.folder = folder
         self.sessions = []
 
-    def start(self, *programs, caller=None, feed=None, max_bytes=None, sink=None, **settings):
-        """Returns once every program is being recorded, or never will be."""
+    def begin(self, *programs, caller=None, feed=None, max_bytes=None, sink=None, **settings):
         options = Options(**{"duration_seconds": 100} | settings)
         targets = [preflight(each.pid, options, caller) for each in programs]
         self.path = self.folder / f"{len(self.sessions)}.gpumon"
         sink = sink or TraceFile(self.path, options.kinds, max_bytes=max_bytes)
         self.session = session = attach(targets, options, sink, caller=caller, feed=feed)
         self.sessions.append(session)
+        return session
+
+    def start(self, *programs, **settings):
+        """Returns once every program is being recorded, or never will be."""
+        session = self.begin(*programs, **settings)
         until(
             lambda: (
                 sum(bool(p.start_ns or p.cut_short) for p in session.progress().processes) == len(programs)

@@ -1,6 +1,6 @@
 /* A CUDA program for the fake driver. It obeys commands, from its arguments or else from its input, and
  * answers each with a line of its state. */
-#include "../cupti/fake.h"
+#include "target.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,21 +10,14 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#define KERNEL "_Z5saxpyIfEvPT_i"
 #define ON(command) else if (!strcmp(word, command))
 #define CUPTI(name) ((__typeof__(name) *)dlsym(RTLD_DEFAULT, #name))
 
 static atomic_long signals;
-static atomic_bool working;
-static atomic_int workers;
+static atomic_bool released;
+static bool print_counts;
 
 static void count_signal(int number) { signals++; }
-
-static void *work(void *graphs) {
-    for (; working; usleep(graphs ? 50 : 1000)) graphs ? fake_launch_graph() : fake_launch(KERNEL);
-    workers--;
-    return NULL;
-}
 
 static void filter_call(unsigned number, unsigned action) {
     struct sock_filter program[] = {
@@ -48,6 +41,8 @@ static void start_profiler(void) {
     CUPTI(cuptiActivityEnable)(CUPTI_ACTIVITY_KIND_OVERHEAD);
 }
 
+static void *stay_in_driver(void *unused) { return fake_wait_for(&released), NULL; }
+
 static void *hold_loader(void *fifo) { return dlopen(fifo, RTLD_NOW); }
 
 static void obey(const char *line) {
@@ -56,6 +51,9 @@ static void obey(const char *line) {
     long number = atol(text);
     pthread_t thread;
     if (!strcmp(word, "launch")) while (number--) fake_launch(KERNEL);
+    ON("init") cuInit(0);
+    ON("inject") fake_inject();
+    ON("fail-threads") filter_call(435, SECCOMP_RET_ERRNO | EAGAIN); /* clone3, which fork does not use */
     ON("named") fake_launch(strdup(text));
     ON("copy") fake_copy(number);
     ON("memset") fake_memset(number);
@@ -65,11 +63,13 @@ static void obey(const char *line) {
     ON("pop") fake_marker(NULL, 1, CUPTI_ACTIVITY_FLAG_MARKER_END);
     ON("mark") fake_marker(strdup(text), 2, CUPTI_ACTIVITY_FLAG_MARKER_INSTANTANEOUS);
     ON("capture") fake_capture(number);
-    ON("kernel-waits") fake_gpu.kernel_waits = number;
-    ON("work") for (working = true; number--; workers++) pthread_create(&thread, NULL, work, NULL);
-    ON("replay") for (working = true; number--; workers++) pthread_create(&thread, NULL, work, "graphs");
-    ON("rest") for (working = false; workers;) usleep(200);
-    ON("rebuild") fake_instantiate();
+    ON("kernel-waits") fake_gpu.kernel_waits_in = number ? fake_context(number == 1) : NULL;
+    ON("stay-in-driver") pthread_create(&thread, NULL, stay_in_driver, NULL);
+    ON("leave-driver") released = true;
+    ON("sabotage") sabotage(text);
+    ON("rest") stop_workers();
+    ON("progress") await_workers();
+    ON("counts") print_counts = true;
     ON("load") dlopen(text, RTLD_NOW) ?: (abort(), NULL);
     ON("profile") start_profiler();
     ON("name-thread") prctl(PR_SET_NAME, text);
@@ -82,19 +82,23 @@ static void obey(const char *line) {
     ON("hold-loader") pthread_create(&thread, NULL, hold_loader, strdup(text));
     ON("check") for (int polls = fake_gpu.polls; fake_gpu.polls < polls + 2;) usleep(500);
     ON("exit") exit(number);
+    ON("end-main-thread") pthread_exit(NULL);
     ON("fork") {
         int status = 0;
         if (!fork()) exit(0);
         if (wait(&status) < 0 || status) HARM("a forked child failed");
     }
     ON("state");
-    else abort();
+    else start_workers(word, number);
 }
 
 static void answer(void) {
     int (*kinds)(void) = dlsym(RTLD_DEFAULT, "fake_kinds_enabled");
-    printf("{\"signals\": %ld, \"subscribed\": %d, \"attached\": %d, \"finalized\": %d, \"kinds\": %d}\n", signals,
+    printf("{\"signals\": %ld, \"subscribed\": %d, \"attached\": %d, \"finalized\": %d, \"kinds\": %d", signals,
            fake_gpu.subscribed, fake_gpu.attached, fake_gpu.finalized, kinds ? kinds() : 0);
+    if (print_counts) printf(", \"markers\": %d, \"sabotaged\": %d", fake_gpu.markers, sabotaged());
+    print_counts = false;
+    puts("}");
     fflush(stdout);
 }
 
@@ -102,6 +106,7 @@ int main(int count, char **commands) {
     char line[300];
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); /* so that the tests run under Yama too */
     sigaction(SIGRTMIN, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART}, NULL);
+    if (getenv("FAKE_SABOTEUR")) start_saboteur();
     if (!getenv("FAKE_NO_INIT")) cuInit(0);
     for (int i = 1; i < count; i++) obey(commands[i]);
     for (answer(); fgets(line, sizeof line, stdin); answer()) obey(line);

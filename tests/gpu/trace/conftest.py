@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -7,8 +6,8 @@ import pytest
 
 from tests.fakes.targets.build import fresh_agent
 from tests.fakes.targets.fixtures import Program, recorder  # noqa: F401
+from tests.gpu.trace.workloads import build_native, command_for
 
-WORKLOADS = Path(__file__).with_name("workloads")
 # Where a CUDA 12 runtime and CUPTI may lie on the path; Triton ships one of the latter.
 CUDA_12 = {
     "CUDART_12": ["nvidia/cuda_runtime/lib/libcudart.so.12"],
@@ -19,8 +18,8 @@ CUDA_12 = {
 @pytest.fixture(scope="session")
 def native(program, tmp_path_factory):
     binary = tmp_path_factory.mktemp("native") / "native"
-    subprocess.run([program("nvcc"), "-arch=native", "-w", WORKLOADS / "native.cu", "-o", binary], check=True)
-    return binary
+    program("nvcc")
+    return build_native(binary)
 
 
 def cuda_12_environment():
@@ -37,14 +36,13 @@ def workload(request):
     fresh_agent()
     started = []
 
-    def start(name):
-        if name.startswith("native"):
-            command = [request.getfixturevalue("native"), name.removeprefix("native")]
-        else:
-            command = [sys.executable, WORKLOADS / "jobs.py", name]
-        started.append(Program(command, env=os.environ | (cuda_12_environment() if name == "cuda12" else {})))
-        started[-1].answer()
-        return started[-1]
+    def start(name, wait=True, **env):
+        native = request.getfixturevalue("native") if name.startswith("native") else None
+        env |= cuda_12_environment() if name == "cuda12" else {}
+        started.append(job := Program(command_for(name, native), env=os.environ | env))
+        if wait:
+            job.answer()
+        return job
 
     yield start
     for each in started:

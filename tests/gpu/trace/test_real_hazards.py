@@ -3,13 +3,8 @@
 Tests whose names end in `alone` need the GPU to themselves.
 """
 
-import subprocess
-import sys
-from contextlib import suppress
-
 import pytest
 
-import gpumon
 from gpumon.errors import UnavailableError
 from tests.fakes.targets.fixtures import until
 
@@ -20,57 +15,69 @@ def assert_lets_go_and_can_be_traced_again(target, recorder):
     until(lambda: target.do("launch 10") and not target.has_agent_thread())
     recorder.start(target)
     assert target.do("launch 10")["wrong"] == 0
-    recorder.finish()
-    assert recorder.rows("SELECT count(*) FROM kernels") == [(10,)]
+    assert recorder.finish().finalized
+    assert recorder.rows("SELECT count(*) FROM kernels WHERE NOT graph") == [(10,)]
 
 
-def test_an_idle_program_is_released_when_it_next_works(workload, recorder):
+def test_an_idle_program_is_finalized_at_once(workload, recorder):
     target = workload("native")
-    for _ in range(2):
-        recorder.start(target)
-        traced = recorder.finish()
-        assert (traced.records, traced.cut_short, traced.finalized) == (0, None, False)
+    recorder.start(target)
+    traced = recorder.finish()
+    assert (traced.records, traced.cut_short, traced.finalized) == (0, None, True)
     assert_lets_go_and_can_be_traced_again(target, recorder)
 
 
-@pytest.mark.parametrize("began", ["before", "before, silently", "during"])
-def test_a_capture_survives_the_window(workload, recorder, began):
+@pytest.mark.parametrize("stream", ["check", "green"])
+def test_a_silent_capture_survives_a_refusal(workload, recorder, stream):
     target = workload("native")
-    if began != "during":
-        target.do("begin-capture")
-    session = recorder.start(target)
-    if began == "during":
-        target.do("launch 1", "begin-capture")
-    session.stop()
-    added = 0
-    while not session.wait(0.01):
-        if began != "before, silently":
-            added += bool(target.do("add 1"))
-    with suppress(UnavailableError):  # there was no safe moment to start
-        assert not recorder.finish().finalized
-    assert target.do("add 5", f"end-capture {added + 5}")["wrong"] == 0
+    target.do(stream, "replay 1", "speed 0.1", "begin-capture", "add 2")
+    with pytest.raises(UnavailableError, match="stream capture"):
+        recorder.record(target)
+    assert target.do("add 3", "end-capture 5")["wrong"] == 0
     assert_lets_go_and_can_be_traced_again(target, recorder)
 
 
-def test_a_kernel_that_already_waits_for_a_later_launch_is_refused_alone(workload, tmp_path):
-    target = workload("native")
-    target.do("await")
-    until(lambda: gpumon.snapshot().gpus[0].readings["utilization_ratio"] == 1)
-    trace = [sys.executable, "-m", "gpumon_cli", "trace", "-p", str(target.pid)]
-    assert b"persistent kernel" in subprocess.run(trace, capture_output=True, cwd=tmp_path).stderr
-    assert target.do("launch 1", "raise")["wrong"] == 0
+def test_a_capture_survives_the_end_of_the_window(workload, recorder):
+    target = workload("native replay 2")
+    recorder.start(target)
+    target.do("speed 0.1", "begin-capture", "add 2")
+    assert "stream capture" in recorder.finish().note
+    assert target.do("speed 0.1", "add 3", "end-capture 5")["wrong"] == 0
+    assert_lets_go_and_can_be_traced_again(target, recorder)
+
+
+@pytest.mark.parametrize(
+    ("moves_data", "env"),
+    [(0, {}), (1, {}), (0, {"OWN_CONTEXT": "1"})],
+    ids=["still", "moving", "own context"],
+)
+def test_a_kernel_that_already_waits_for_a_later_launch_is_refused(workload, recorder, moves_data, env):
+    """The recorder has no NVML."""
+    target = workload("native work 2", **env)
+    usual = target.do("speed 0.1", f"await {moves_data}", "forget", "speed 0.5")["longest_seconds"]
+    with pytest.raises(UnavailableError, match="persistent kernel"):
+        recorder.record(target)
+    state = target.do("launch 1", "raise")
+    print(f"the longest step took {state['longest_seconds']} s, and {usual} s before")
+    assert state["wrong"] == 0
+    assert state["longest_seconds"] < usual + 0.5
+    assert recorder.record(target).finalized
 
 
 def test_detaching_does_not_deadlock_a_kernel_that_waits_for_a_later_launch(workload, recorder):
-    target = workload("native")
-    session = recorder.start(target)
-    target.do("await")
-    session.stop()
-    while not session.wait(0.01):
-        target.do("launch 1")
-    assert target.do("raise")["wrong"] == 0
-    assert not recorder.finish().finalized
+    target = workload("native replay 2")
+    recorder.start(target)
+    target.do("speed 0.1", "await")
+    assert "persistent kernel" in recorder.finish().note
+    assert target.do("speed 0.1", "launch 1", "raise")["wrong"] == 0
     assert_lets_go_and_can_be_traced_again(target, recorder)
+
+
+def test_a_program_that_runs_a_second_ahead_of_its_gpu_is_traced_alone(workload, recorder):
+    target = workload("native run-ahead")
+    target.do("speed 0.5")
+    assert recorder.record(target).finalized
+    print(target.state())
 
 
 @pytest.mark.parametrize("outlasts", [False, True])

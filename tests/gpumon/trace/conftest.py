@@ -1,1 +1,1 @@
-from tests.fakes.targets.fixtures import cuda_fakes, cuda_process, recorder  # noqa: F401
+from tests.fakes.targets.fixtures import cuda_fakes, cuda_process, recorder, sanitized_process  # noqa: F401

@@ -12,10 +12,11 @@ import pytest
 from gpumon.errors import NotPermittedError, UnavailableError
 from gpumon.trace import wire
 from gpumon.trace.attach.client import load_agent
-from gpumon.trace.options import DEFAULT_KINDS, Options
+from gpumon.trace.launch import launch
+from gpumon.trace.options import Options
 from gpumon.trace.preflight import preflight
 from gpumon.trace.sink import Sink
-from tests.fakes.targets.build import ROOT, fresh_agent
+from tests.fakes.targets.build import ROOT, fresh_agent, sanitized_agent
 from tests.fakes.targets.fixtures import until
 
 
@@ -44,73 +45,16 @@ def test_a_wheel_is_tagged_for_its_platform_only_if_it_holds_the_agent(
     assert wheel.endswith("py3-none-linux_x86_64.whl" if compiler == "cc" else "py3-none-any.whl")
 
 
-def test_an_idle_target_can_be_traced_again_and_is_let_go_when_it_next_works(cuda_process, recorder):
-    target = cuda_process()
-    recorder.start(target)
-    assert "no safe moment" in recorder.finish().note
-    recorder.start(target)
-    target.do("launch 3")
-    assert recorder.finish().records == 3
-    assert_let_go(target)
-
-
-@pytest.mark.parametrize("began", ["before", "during"])
-def test_a_capture_is_waited_out(cuda_process, recorder, began):
-    target = cuda_process(*(["capture 1"] if began == "before" else []))
-    session = recorder.start(target)
-    target.do("launch 1", "launch 1" if began == "before" else "capture 1", "work 1")
-    session.stop()
-    session.wait()
-    assert target.do("rest", "capture 0")["finalized"] == 0
-    assert_let_go(target, finalized=int(began == "during"))
-
-
-def test_a_kernel_that_waits_for_a_later_launch_is_waited_out(cuda_process, recorder):
-    target = cuda_process("work 1")
-    session = recorder.start(target)
-    until(lambda: session.progress().records)
-    target.do("kernel-waits 1")
-    traced = recorder.finish()
-    assert not (traced.finalized or traced.left_loaded)
-    assert traced.held_seconds > 2  # the pause for the GPU to run dry, which a watch pays back
-    target.do("kernel-waits 0")
-    assert_let_go(target)
-
-
-def test_graphs_from_one_thread_are_finalized_on_that_thread(cuda_process, recorder):
-    target = cuda_process("work 2", "replay 1")
-    recorder.record(target)
-    assert_let_go(target)
-
-
-@pytest.mark.parametrize(
-    ("command", "finalize", "why"),
-    [
-        ("replay 3", "try", "several threads"),
-        ("rebuild", "try", "builds graphs"),
-        ("state", "never", "not finalized"),
-    ],
-)
-def test_recording_stops_without_finalizing_where_that_is_unsafe(
-    cuda_process, recorder, command, finalize, why
-):
-    target = cuda_process("work 1")
-    session = recorder.start(target, finalize=finalize)
-    target.do(command)
-    until(lambda: session.progress().records > 200)
-    assert why in recorder.finish().note
-    assert recorder.record(target, finalize=finalize).records
+def test_cupti_is_left_unfinalized_only_on_request(sanitized_process, recorder):
+    target = sanitized_process("replay 2")
+    traced = recorder.record(target, finalize="never")
+    assert ("not finalized" in traced.note, traced.left_loaded) == (True, True)
     assert_let_go(target, finalized=0)
+    assert recorder.record(target).finalized
 
 
-def test_a_process_that_uses_nccl_is_finalized_only_on_request(cuda_process, recorder):
-    target = cuda_process("name-thread pt_nccl_watchdg", "work 1")
-    assert "NCCL" in recorder.record(target).note
-    assert recorder.record(target, finalize="try").finalized
-
-
-def test_a_profiler_that_takes_cupti_over_is_not_finalized_under(cuda_process, recorder):
-    target = cuda_process("work 1")
+def test_a_profiler_that_takes_cupti_over_is_not_finalized_under(sanitized_process, recorder):
+    target = sanitized_process("work 1")
     recorder.start(target)
     target.do("launch 1", "profile")
     assert "another profiler" in recorder.finish().cut_short
@@ -119,16 +63,26 @@ def test_a_profiler_that_takes_cupti_over_is_not_finalized_under(cuda_process, r
     assert target.state()["kinds"] == 1
 
 
-def test_a_forked_child_exits_without_flushing(cuda_process, recorder):
-    target = cuda_process("work 1")
+def test_a_forked_child_exits_without_flushing(sanitized_process, recorder):
+    target = sanitized_process("work 1")
     recorder.start(target)
     target.do("fork", "fork")
     traced = recorder.finish()
     assert (traced.cut_short, traced.finalized) == (None, True)
 
 
-def test_a_target_without_cupti_is_sent_one_once(cuda_fakes, cuda_process, recorder):
-    target = cuda_process("work 1", name="bare")
+def test_a_command_whose_agent_gets_no_thread_runs_on_and_can_fork(cuda_fakes, monkeypatch):
+    agent, environment = sanitized_agent()
+    monkeypatch.setattr("gpumon.trace.launch.agent_path", lambda: agent)
+    variables = [f"{name}={value}" for name, value in (environment | {"FAKE_NO_INIT": "1"}).items()]
+    command = ["env", *variables, cuda_fakes / "target", "fail-threads", "inject", "fork", "exit 0"]
+    child, session = launch(command, Options(duration_seconds=None), Sink())
+    assert child.wait(30) == 0
+    assert session.wait(30)
+
+
+def test_a_target_without_cupti_is_sent_one_once(cuda_fakes, sanitized_process, recorder):
+    target = sanitized_process("work 1", name="bare")
     assert recorder.record(target, cupti=cuda_fakes / "libcupti.so.13").records
     assert recorder.record(target).finalized
 
@@ -141,20 +95,20 @@ def test_a_target_without_cupti_is_sent_one_once(cuda_fakes, cuda_process, recor
         (["work 1"], {"FAKE_CUPTI_ERROR": "42"}, UnavailableError, "error 42"),
     ],
 )
-def test_the_agent_refuses_what_only_it_can_see(cuda_process, recorder, commands, env, error, why):
-    target = cuda_process(*commands, env=env)
+def test_the_agent_refuses_what_only_it_can_see(sanitized_process, recorder, commands, env, error, why):
+    target = sanitized_process(*commands, env=env)
     with pytest.raises(error, match=why):
         recorder.record(target)
     assert not recorder.path.exists()
-    assert_let_go(target, finalized=0)
+    assert_let_go(target, finalized=int("FAKE_CUPTI_ERROR" in env))
 
 
 @pytest.mark.parametrize("fate", ["dies before asking", "dies in the request", "dies recording", "hangs"])
-def test_the_agent_stops_by_itself_whatever_becomes_of_gpumon(cuda_process, fate):
-    target = cuda_process("work 1")
+def test_the_agent_stops_by_itself_whatever_becomes_of_gpumon(sanitized_process, fate):
+    target = sanitized_process("work 1")
     before = target.descriptors()
     requests, records = load_agent(preflight(target.pid, Options()), Options(), None)
-    request = wire.request(DEFAULT_KINDS, True, b"", 0, 10**8 if fate == "hangs" else 10**12)
+    request = wire.request(Options(), b"", 0, 10**8 if fate == "hangs" else 10**12)
     os.write(requests, request[: {"dies before asking": 0, "dies in the request": 9}.get(fate)])
     started = fate in ("dies recording", "hangs")
     if started:

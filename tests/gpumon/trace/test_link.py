@@ -31,7 +31,7 @@ def records(count=3, names=b"first\0second\0", **fields):
 
 
 def status(kind):
-    return message(kind, wire.STATUS.pack(time.time_ns(), 0, 130001, 0, 0))
+    return message(kind, wire.STATUS.pack(time.time_ns(), 0, 130001, 0, 0, 0))
 
 
 class OneStream:

@@ -137,7 +137,11 @@ def test_a_process_not_wholly_the_callers_is_for_admins_only(cuda_process, recor
     with pytest.raises(NotPermittedError, match=why):
         load_agent(preflight(target.pid, Options()), Options(), caller)
     assert "gpumon" not in read_text(target.pid, "maps")
-    assert recorder.record(target).finalized
+    if commands:  # an admin gets in, but such a process may not ptrace itself
+        with pytest.raises(UnavailableError, match="can't be held"):
+            recorder.record(target)
+    else:
+        assert recorder.record(target).finalized
 
 
 @needs_root

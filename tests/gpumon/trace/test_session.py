@@ -3,7 +3,6 @@ import signal
 
 import pytest
 
-from gpumon.errors import UnavailableError
 from gpumon.model import Driver, Gpu, Snapshot
 from gpumon.trace.options import KINDS
 from gpumon.trace.sink import Sink
@@ -78,15 +77,6 @@ def test_readings_of_the_traced_gpu_alone_are_stored(cuda_process, recorder):
         (0, "power_watts", 70.5),
         (0, "clock_hertz.sm", 2e9),
     ]
-
-
-def test_a_gpu_held_by_a_spinning_kernel_is_refused_unless_allowed(cuda_process, recorder):
-    target = cuda_process("work 1")
-    spinning = feed_of(Gpu(0, UUID, {"utilization_ratio": 1.0, "memory_utilization_ratio": 0.0}))
-    with pytest.raises(UnavailableError, match="persistent kernel"):
-        recorder.record(target, feed=spinning)
-    assert not recorder.path.exists()
-    assert recorder.record(target, feed=spinning, allow_spinning=True).records
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -45,6 +45,7 @@ class Builder:
         processes: Sequence[Process],
         devices: Sequence[Device],
         readings: dict[tuple[int, str], Series],
+        windows: dict[int, tuple[int, int]] | None = None,
     ) -> Trace:
         """The window covers every record and each time in `window`."""
         tables = [self._sorted(on_gpu) for on_gpu in (True, False)]
@@ -72,6 +73,7 @@ class Builder:
             gpu=tables[0],
             cpu=tables[1],
             readings={key: Series(s.time - origin, s.value) for key, s in readings.items() if key[0] in used},
+            windows={pid: (start - origin, end - origin) for pid, (start, end) in (windows or {}).items()},
             notes=self.notes,
         )
 

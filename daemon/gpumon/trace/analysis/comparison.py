@@ -1,6 +1,6 @@
 """What changed between two traces. Times are shares of each trace's window, so their lengths may differ."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from gpumon.trace.analysis.names import shorten
@@ -45,7 +45,7 @@ def compare(current: Summary, baseline: Summary) -> Comparison:
 
 
 def _usage(summary: Summary, table: list[Totals]) -> dict[str, Usage]:
-    window = summary.window_seconds * len(summary.devices) or 1
+    window = sum(astuple(summary.breakdown)) * len(summary.devices) or 1
     return {
         row.name: Usage(row.total_seconds / window, row.calls / window, row.mean_seconds) for row in table
     }

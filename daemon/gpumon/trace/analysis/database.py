@@ -157,6 +157,11 @@ def _read(database: sqlite3.Connection) -> Trace:
         processes=[Process(*row) for row in _rows(database, "processes", _PROCESS_COLUMNS)],
         devices=[Device(*row) for row in _rows(database, "devices", _DEVICE_COLUMNS)],
         readings=_readings(database),
+        windows={
+            pid: (start, end)
+            for pid, start, end in _rows(database, "processes", ("pid", "start_ns", "end_ns"))
+            if start and end and start <= end
+        },
     )
 
 

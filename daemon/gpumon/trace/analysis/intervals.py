@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumon.trace.analysis.model import Integers, Mask, Records
+from gpumon.trace.analysis.model import Device, Integers, Mask, Records, Trace
 
 
 class Spans(NamedTuple):
@@ -51,3 +51,11 @@ def union(*parts: Spans) -> Spans:
     start, end = (np.concatenate(column) for column in zip(*parts, strict=True))
     order = np.argsort(start, kind="stable")
     return merge(start[order], end[order])
+
+
+def recorded(trace: Trace, device: Device) -> Spans:
+    """When any of a device's processes was being recorded. Each begins at a safepoint of its own."""
+    whole = (trace.start, trace.end)
+    pids = {lane.pid for lane in trace.lanes if lane.device == device.id} & {p.pid for p in trace.processes}
+    windows = np.array(sorted(trace.windows.get(pid, whole) for pid in pids) or [whole]).clip(*whole)
+    return merge(*windows.T)

@@ -133,6 +133,7 @@ class Trace:
     gpu: Records
     cpu: Records
     readings: dict[tuple[int, str], Series]  # by device and name
+    windows: dict[int, tuple[int, int]]  # by PID, where the file says when a process was recorded
     notes: Sequence[str] = ()
 
     def doing(self, records: Records, test: Callable[[Operation], bool]) -> Mask:

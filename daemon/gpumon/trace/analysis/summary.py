@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpumon.trace.analysis.intervals import busy
+from gpumon.trace.analysis.intervals import busy, recorded
 from gpumon.trace.analysis.model import Device, Kind, Operation, Process, Records, Trace, seconds
 from gpumon.trace.analysis.names import shorten
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Parts that add up to the window. Where kinds of work overlap, the first of these has the time."""
+    """Parts that add up to the time recorded. Where kinds of work overlap, the first has the time."""
 
     compute_seconds: float
     communication_seconds: float
@@ -101,8 +101,8 @@ def _divide(trace: Trace, device: Device) -> Sequence[int]:
     work = trace.work_on(device)
     compute = busy(work, trace.doing(work, lambda op: op.computes)).total
     kernels = busy(work, trace.doing(work, lambda op: not op.moves_memory)).total
-    anything = busy(work).total
-    return compute, kernels - compute, anything - kernels, trace.end - trace.start - anything
+    anything = busy(work)
+    return compute, kernels - compute, anything.total - kernels, recorded(trace, device).outside(anything)
 
 
 def _warnings(trace: Trace) -> list[str]:

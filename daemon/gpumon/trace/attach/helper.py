@@ -17,6 +17,7 @@ TIME_LIMIT_SECONDS = 10
 
 
 def attach(order: dict[str, Any]) -> tuple[int, int]:
+    linux.die_after(TIME_LIMIT_SECONDS + 2)  # its death lets go of the thread that it holds
     pid = order["pid"]
     start_ticks, uids, gids, dumpable = order["identity"]
     expected = Identity(start_ticks, tuple(uids), tuple(gids), dumpable)

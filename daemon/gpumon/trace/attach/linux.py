@@ -5,7 +5,9 @@ The numbers are x86-64's. Those from 424 on are the same on every processor.
 
 import ctypes
 import os
+import signal
 import struct
+import time
 from functools import cache
 
 CAP_SYS_PTRACE = 19
@@ -14,6 +16,8 @@ _NUMBERS = {
     "capget": 125,
     "capset": 126,
     "prctl": 157,
+    "timer_create": 222,
+    "timer_settime": 223,
     "process_vm_readv": 310,
     "process_vm_writev": 311,
     "memfd_create": 319,
@@ -78,6 +82,14 @@ def may_attach(pid: int) -> bool:
     except OSError as error:
         return not isinstance(error, PermissionError)
     return True
+
+
+def die_after(seconds: int) -> None:
+    """Unlike an alarm, this ends a process that has been stopped."""
+    timer, event = buffer(bytes(4)), buffer(struct.pack("8xi52x", signal.SIGKILL))
+    syscall("timer_create", time.CLOCK_MONOTONIC, event, timer)
+    once = buffer(struct.pack("16xq8x", seconds))
+    syscall("timer_settime", int.from_bytes(timer.raw, "little"), 0, once, 0)
 
 
 def has_capability(capability: int) -> bool:

@@ -11,7 +11,6 @@ from typing import BinaryIO
 from gpumon.errors import GpumonError, NotFoundError, UnavailableError
 from gpumon.model import Snapshot
 from gpumon.trace.preflight import preflight
-from gpumon.trace.readings import Feed, require_no_spinning_kernel
 from gpumon.trace.running import attach
 from gpumon.trace.service.counting import CountingSink
 from gpumon.trace.service.model import TracedProcess
@@ -22,7 +21,7 @@ from gpumon.trace.store import TraceFile
 from gpumon.trace.target import Target
 
 _UPDATE_SECONDS = 0.1
-_OVERTIME_SECONDS = 150  # more than a session's own limits on attaching and draining
+_OVERTIME_SECONDS = 240  # more than a session's own limits on attaching and draining
 
 
 class _Daemon:
@@ -48,27 +47,19 @@ class _Daemon:
         session.stop()
 
 
-def _checked(pid: int, order: Order, feed: Feed) -> Target:
-    target = preflight(pid, order.options, order.requester.caller)
+def _checked(pid: int, order: Order) -> Target:
+    target = preflight(pid, order.options, order.requester.caller, watched=pid in order.watched)
     if target.identity != order.identities[pid]:
         raise NotFoundError(f"process {pid} has ended or changed its user since it was named")
-    if target.nccl_loaded and not order.allow_nccl:
+    if target.nccl_in_use and not order.allow_nccl:
         raise UnavailableError(
-            f"process {pid} has NCCL loaded, as PyTorch always does, and slowing one rank slows them all: "
-            "set allow_nccl to watch it anyway"
+            f"process {pid} uses NCCL, and slowing one rank slows them all: set allow_nccl to watch it anyway"
         )
-    if target.nccl_in_use and not order.allow_unfinalized:
-        raise UnavailableError(
-            f"process {pid} uses NCCL, so CUPTI could not be finalized and its launches would stay slower: "
-            "set allow_unfinalized to watch it anyway"
-        )
-    if not order.options.allow_spinning:
-        require_no_spinning_kernel(pid, feed)
     return target
 
 
 def _record(order: Order, daemon: _Daemon) -> Update:
-    targets = [_checked(pid, order, lambda: daemon.snapshot) for pid in order.identities]
+    targets = [_checked(pid, order) for pid in order.identities]
     named = tuple(TracedProcess(target.pid, target.name) for target in targets)
     daemon.tell(Update("attaching", 0.0, named))
     daemon.require_go_ahead()

@@ -31,7 +31,7 @@ class Order(NamedTuple):
     path: Path | None = None  # without one, the records are only counted
     max_bytes: int | None = None
     allow_nccl: bool = True
-    allow_unfinalized: bool = True
+    watched: frozenset[int] = frozenset()  # those in which a watch may have a window open
 
 
 class Update(NamedTuple):
@@ -69,8 +69,10 @@ class Recording:
         order: Order,
         feed: Callable[[], Snapshot],
         on_end: Callable[[Update], object] = lambda _: None,
+        make_way: Callable[[], object] = lambda: None,
     ) -> None:
-        self.order, self._on_end, self._feed = order, on_end, feed
+        """`make_way` is called once the targets have passed their checks, and before any is touched."""
+        self.order, self._on_end, self._feed, self._make_way = order, on_end, feed, make_way
         self.latest = Update("attaching")
         self.attached = False  # the targets passed their checks
         self._checked, self._ended, self._stopping = threading.Event(), threading.Event(), threading.Event()
@@ -126,6 +128,7 @@ class Recording:
 
     def _go_ahead(self) -> None:
         """The recorder waits for this, so no attach comes before its line in the log."""
+        self._make_way()
         subject, who = self.order.subject, self.order.requester.name
         for process in self.latest.processes:
             log.info("%s: attaching to process %d (%r) for %s", subject, process.pid, process.name, who)

@@ -33,7 +33,7 @@ class Tracer:
     def trace(self, pids: Sequence[int], options: Options, requester: Requester) -> StoredTrace:
         with _refusal_logged("trace", requester):
             options = replace(options, cupti=self._cupti)
-            return self.traces.start(pids, options, requester, self.watches.make_way)
+            return self.traces.start(pids, options, requester, self.watches)
 
     def watch(self, pid: int, schedule: Schedule, requester: Requester) -> Watch:
         with _refusal_logged("watch", requester):

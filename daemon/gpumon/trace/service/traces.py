@@ -17,6 +17,7 @@ from gpumon.trace.options import KINDS, Caller, Options
 from gpumon.trace.service.model import Requester, StoredTrace
 from gpumon.trace.service.recording import Order, Recording, Update, identity_for, owner_of
 from gpumon.trace.service.shelf import Entry, Shelf
+from gpumon.trace.service.watches import Watches
 from gpumon.trace.target import Identity
 
 MIB = 2**20
@@ -50,22 +51,23 @@ class Traces:
         pids: Sequence[int],
         options: Options,
         requester: Requester,
-        make_way: Callable[[Sequence[int]], object],
+        watches: Watches,
     ) -> StoredTrace:
-        """Returns once the processes have passed their checks. `make_way` is told when they are wanted."""
+        """Returns once the processes have passed their checks. Only then does a watch's window give way."""
         seconds = options.duration_seconds or 0
         if seconds + options.delay_seconds > self._limits.seconds:
             raise LimitError(f"this daemon traces for {self._limits.seconds:g} s at most, with the delay")
         identities = {pid: identity_for(pid, requester) for pid in pids}
         kinds = tuple(kind for kind in KINDS if kind in options.kinds)
         trace = StoredTrace(os.urandom(8).hex(), "attaching", requester.name, time.time(), seconds, kinds)
-        make_way(pids)
         with self._lock:
             self._require_turn(pids, requester.caller)
             path, room = self._shelf.path(trace.id), self._room(requester.caller)
-            order = Order(f"trace {trace.id}", requester, identities, options, path, room)
             entry = Entry(trace, _owner(identities.values()), by_admin=requester.caller is None)
-            recording = Recording(order, self._feed, partial(self._ended, trace.id))
+            watched = watches.among(pids)
+            order = Order(f"trace {trace.id}", requester, identities, options, path, room, watched=watched)
+            on_end, make_way = partial(self._ended, trace.id), partial(watches.make_way, pids)
+            recording = Recording(order, self._feed, on_end, make_way)
             self._entries[trace.id], self._running[trace.id] = entry, recording
         try:
             recording.require_attached()

@@ -15,9 +15,9 @@ from gpumon.trace.options import Options
 from gpumon.trace.service.model import Requester, Schedule, Watch
 from gpumon.trace.service.recording import Order, Recording, Update, identity_for, owner_of
 from gpumon.trace.service.totals import Totals
-from gpumon.trace.target import read_text, while_alive
+from gpumon.trace.target import read_name, while_alive
 
-_DETACH_SECONDS = 15
+_DETACH_SECONDS = 20
 _GIVEN_UP = (
     "no more windows are taken: CUPTI could not be finalized, so launches may stay slower. "
     "Set allow_unfinalized to watch such a process anyway"
@@ -38,21 +38,14 @@ class Watcher:
         self._schedule, self._feed = schedule, feed
         identity = identity_for(pid, requester)
         with while_alive(pid):
-            self.watch = Watch(pid, read_text(pid, "comm").rstrip("\n"), requester.name, *schedule)
-        self.order = Order(
-            "watch",
-            requester,
-            {pid: identity},
-            options,
-            allow_nccl=schedule.allow_nccl,
-            allow_unfinalized=schedule.allow_unfinalized,
-        )
+            self.watch = Watch(pid, read_name(pid), requester.name, *schedule)
+        self.order = Order("watch", requester, {pid: identity}, options, allow_nccl=schedule.allow_nccl)
         self.owner = owner_of(identity)
         self.totals = Totals()
         self.first_refusal: Future[GpumonError | None] = Future()
         self._lock = threading.Lock()
         self._recording: Recording | None = None
-        self._stopped = False
+        self._stopped = self._gave_way = False
         self._wake: int | None = None
 
     def start(
@@ -81,7 +74,9 @@ class Watcher:
 
     def end_window(self) -> None:
         """Returns once the process is free for another trace."""
-        if recording := self._recording:
+        with self._lock:  # a window may be opening
+            recording, self._gave_way = self._recording, True
+        if recording:
             recording.stop()
             recording.wait(_DETACH_SECONDS)
 
@@ -122,10 +117,17 @@ class Watcher:
                 self._answer(None)
                 return
             recording = self._recording = Recording(self.order, self._feed)
-        recording.require_attached()
+            self._gave_way = False
+        try:
+            recording.require_attached()
+        except GpumonError:
+            if not self._gave_way:
+                raise
         self._answer(None)
         recording.wait()
         last = recording.latest
+        if last.error and self._gave_way:  # before it had begun
+            return
         if last.error:
             raise last.error
         assert last.counts

@@ -66,6 +66,9 @@ class Watches:
     def counts(self) -> dict[int, Counts]:
         return {pid: watcher.totals.counts for pid, watcher in self._watchers.copy().items()}
 
+    def among(self, pids: Iterable[int]) -> frozenset[int]:
+        return frozenset(pid for pid in pids if pid in self._watchers)
+
     def make_way(self, pids: Iterable[int]) -> None:
         """A process takes one trace at a time, and one that somebody waits for comes first."""
         for watcher in filter(None, map(self._watchers.get, pids)):
@@ -73,7 +76,7 @@ class Watches:
 
     def apply_rules(self, snapshot: Snapshot) -> None:
         """A listener. The first rule that matches a process is the one that counts."""
-        processes = {(each.pid, each.start_timestamp_seconds): each for each in snapshot.processes}
+        processes = {each.identity: each for each in snapshot.processes}
         if all(gpu.state == "up" for gpu in snapshot.gpus) and snapshot.driver.state == "up":
             self._served &= processes.keys()
         for key, process in processes.items():

@@ -80,6 +80,65 @@ def jax_matmul():
     return lambda: float(mean(ones)) == 512
 
 
+def compiled():
+    """torch.compile with CUDA graphs. The backward pass replays its graph from a second thread."""
+    import torch
+
+    torch.manual_seed(0)
+    layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+    model = torch.nn.Sequential(*layers).cuda()
+    return _steady(model, torch.compile(model, mode="reduce-overhead"), warm_up=3)
+
+
+def ddp():
+    """One rank of RANK and WORLD_SIZE."""
+    import torch
+
+    distributed = _join_nccl()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU(), torch.nn.Linear(256, 256)).cuda()
+    train = _steady(model, torch.nn.parallel.DistributedDataParallel(model), warm_up=2)
+
+    def step():
+        distributed.all_reduce(ones := torch.ones(1, device="cuda"))
+        return train() and ones.item() == distributed.get_world_size()
+
+    return step
+
+
+def tiny_with_nccl():
+    import torch
+
+    distributed, count, ones = _join_nccl(), tiny(), torch.ones(1, device="cuda")
+    return lambda: distributed.all_reduce(ones) or count()
+
+
+def _join_nccl():
+    """Ranks that name different hosts may share a GPU, and then talk through loopback sockets."""
+    from torch import distributed
+
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_DEBUG="")
+    store = distributed.FileStore(os.environ["STORE"], ranks) if ranks > 1 else distributed.HashStore()
+    distributed.init_process_group("nccl", store=store, rank=rank, world_size=ranks)
+    return distributed
+
+
+def _steady(model, forward, warm_up):
+    """A step of training that changes no weight, and so must always give the same gradient."""
+    import torch
+
+    inputs = torch.randn(64, 256, device="cuda")
+
+    def gradient():
+        model.zero_grad()
+        forward(inputs).square().mean().backward()
+        return model[0].weight.grad.norm().item()
+
+    wanted = [gradient() for _ in range(warm_up)][-1]
+    return lambda: abs(gradient() / wanted - 1) < 1e-3
+
+
 def cuda12():
     """The runtime and the CUPTI of CUDA 12, as a PyTorch built for it would load."""
     runtime = ctypes.CDLL(os.environ["CUDART_12"])
@@ -109,6 +168,9 @@ JOBS = {
     "matmul": matmul,
     "jax": jax_matmul,
     "cuda12": cuda12,
+    "compiled": compiled,
+    "ddp": ddp,
+    "tiny-nccl": tiny_with_nccl,
 }
 
 
@@ -127,6 +189,9 @@ class Job:
 
     def check(self):
         self.step()
+
+    def forget(self):
+        self.state["longest_seconds"] = 0
 
     def speed(self, seconds):
         start, before = time.monotonic(), self.state["steps"]

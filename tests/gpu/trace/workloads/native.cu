@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <cuda.h>
 #include <thread>
 
 #define CHECK(call) \
@@ -20,10 +21,15 @@ __device__ long long nanoseconds() {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
 }
-// Gives up after six seconds, so that a deadlock fails the test and frees the GPU.
-__global__ void await_flag(volatile int *flag, int *seen) {
-    for (long long start = nanoseconds(); !*flag && nanoseconds() - start < 6000000000;) continue;
+// Gives up after 25 seconds, so that a deadlock fails the test and frees the GPU. It may move data meanwhile.
+__global__ void await_flag(volatile int *flag, int *seen, volatile int *data, unsigned words) {
+    unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
+    for (long long start = nanoseconds(); !*flag && nanoseconds() - start < 25000000000; at += gridDim.x * blockDim.x)
+        if (words) data[at % words] = at;
     *seen = *flag;
+}
+__global__ void take_time(int milliseconds) {
+    for (long long start = nanoseconds(); nanoseconds() - start < milliseconds * 1000000LL;) continue;
 }
 
 struct Counter {
@@ -48,11 +54,14 @@ struct Counter {
         CHECK(cudaStreamBeginCapture(stream, threads ? cudaStreamCaptureModeThreadLocal : cudaStreamCaptureModeGlobal));
         clear();
     }
-    cudaGraphExec_t end_capture() {
+    cudaGraphExec_t end_capture(int instantiations = 1) {
         cudaGraph_t graph = nullptr;
         cudaGraphExec_t executable = nullptr;
         CHECK(cudaStreamEndCapture(stream, &graph));
-        CHECK(cudaGraphInstantiate(&executable, graph));
+        while (instantiations--) {
+            if (executable) CHECK(cudaGraphExecDestroy(executable));
+            CHECK(cudaGraphInstantiate(&executable, graph));
+        }
         cudaGraphDestroy(graph);
         return executable;
     }
@@ -64,8 +73,11 @@ struct Counter {
 
 template <typename Step> void for_ever(Step step) {
     threads++;
-    std::thread([step] {
+    CUcontext context;
+    cuCtxGetCurrent(&context);
+    std::thread([step, context] {
         using namespace std::chrono;
+        cuCtxSetCurrent(context);
         for (Counter counter;; steps++) {
             auto start = steady_clock::now();
             step(counter);
@@ -74,24 +86,55 @@ template <typename Step> void for_ever(Step step) {
     }).detach();
 }
 
-cudaGraphExec_t captured_burst(Counter &counter) {
+cudaGraphExec_t captured_burst(Counter &counter, int kernels = BURST, int instantiations = 1) {
     counter.begin_capture();
-    counter.add(BURST);
-    return counter.end_capture();
+    counter.add(kernels);
+    return counter.end_capture(instantiations);
+}
+
+void build(Counter &counter, int kernels, int instantiations) {
+    cudaGraphExec_t graph = captured_burst(counter, kernels, instantiations);
+    counter.replay(graph, kernels);
+    CHECK(cudaGraphExecDestroy(graph));
+}
+
+// A stream of a green context, which is a share of the primary one.
+cudaStream_t green_stream() {
+    CUdevResource resource;
+    CUdevResourceDesc description;
+    CUgreenCtx context;
+    CUstream stream = nullptr;
+    wrong += cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM) ||
+             cuDevResourceGenerateDesc(&description, &resource, 1) ||
+             cuGreenCtxCreate(&context, description, 0, CU_GREEN_CTX_DEFAULT_STREAM) ||
+             cuGreenCtxStreamCreate(&stream, context, CU_STREAM_NON_BLOCKING, 0);
+    return stream;
+}
+
+double steps_per_second;
+
+void measure_speed(double seconds) {
+    using namespace std::chrono;
+    auto start = steady_clock::now();
+    long before = steps;
+    std::this_thread::sleep_for(duration<double>(seconds));
+    steps_per_second = (steps - before) / duration<double>(steady_clock::now() - start).count();
 }
 
 void obey(const char *line) {
     static Counter first, second, flag;
     static char host[1 << 20];
-    static void *device;
+    static int *device;
+    constexpr unsigned WORDS = 32 << 20; // more than the L2 cache holds
     char word[32] = "";
     int number = 0;
     sscanf(line, "%31s %d", word, &number);
     if (!device) {
         // A kernel's first launch loads it, which waits for running kernels.
-        CHECK(cudaMalloc(&device, sizeof host));
+        CHECK(cudaMalloc(&device, WORDS * sizeof *device));
         raise_flag<<<1, 1>>>(flag.value);
-        await_flag<<<1, 1>>>(flag.value, first.value);
+        await_flag<<<1, 1>>>(flag.value, first.value, device, 0);
+        take_time<<<1, 1>>>(0);
         increment<<<1, 1>>>(first.value);
         CHECK(cudaDeviceSynchronize());
     }
@@ -103,11 +146,19 @@ void obey(const char *line) {
         thread_local cudaGraphExec_t graph = captured_burst(c);
         c.replay(graph, BURST);
     });
-    ON("recapture") for_ever([](Counter &c) {
-        cudaGraphExec_t graph = captured_burst(c);
-        c.replay(graph, BURST);
-        CHECK(cudaGraphExecDestroy(graph));
+    ON("replay-tiny") while (number--) for_ever([](Counter &c) {
+        thread_local cudaGraphExec_t graph = captured_burst(c, 1);
+        for (int i = 0; i < BURST; i++) CHECK(cudaGraphLaunch(graph, c.stream));
+        c.expect(1);
     });
+    ON("recapture") for_ever([](Counter &c) { build(c, BURST, 1); });
+    ON("build") while (number--) for_ever([](Counter &c) { build(c, BURST, 6); });
+    ON("build-large") while (number--) for_ever([](Counter &c) { build(c, 10 * BURST, 6); });
+    // It never waits for the GPU, so about a thousand launches are always queued.
+    ON("run-ahead") for_ever([](Counter &c) { take_time<<<1, 1, 0, c.stream>>>(1); });
+    ON("speed") measure_speed(atof(line + strlen(word)));
+    ON("forget") longest_ms = 0;
+    ON("green") first.stream = green_stream();
     ON("jumble") {
         // Threads that wake at odd moments, and one that polls as NCCL's watchdog does.
         obey("work 1");
@@ -128,16 +179,22 @@ void obey(const char *line) {
     ON("begin-capture") first.begin_capture();
     ON("add") first.add(number);
     ON("end-capture") first.replay(first.end_capture(), number);
-    ON("await") flag.clear(), flag.expect(0), await_flag<<<1, 1, 0, second.stream>>>(flag.value, second.value);
+    ON("await") {
+        flag.clear(), flag.expect(0);
+        await_flag<<<number ? 32 : 1, number ? 256 : 1, 0, second.stream>>>(flag.value, second.value, device, number ? WORDS : 0);
+    }
     ON("raise") raise_flag<<<1, 1, 0, flag.stream>>>(flag.value), second.expect(1);
 }
 
 int main(int count, char **commands) {
     char line[64] = "";
+    CUcontext context;
+    if (getenv("OWN_CONTEXT") && (cuInit(0) || cuCtxCreate(&context, nullptr, 0, 0))) return 1;
     for (int i = 1; i < count; i++) obey(commands[i]);
     do {
         obey(line);
-        printf("{\"steps\": %ld, \"wrong\": %ld, \"longest_seconds\": %g}\n", +steps, +wrong, longest_ms / 1e3);
+        printf("{\"steps\": %ld, \"wrong\": %ld, \"longest_seconds\": %g, \"steps_per_second\": %g}\n", +steps,
+               +wrong, longest_ms / 1e3, steps_per_second);
         fflush(stdout);
     } while (fgets(line, sizeof line, stdin));
     if (threads) _Exit(0);

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gpumon.errors import InvalidInputError, NotFoundError
 from gpumon.trace.analysis import comparison, database, units
+from gpumon.trace.analysis.advice import advise
 from gpumon.trace.analysis.comparison import compare
 from gpumon.trace.analysis.intervals import merge
 from gpumon.trace.analysis.loading import select
@@ -161,3 +162,16 @@ def test_durations_have_three_figures(seconds, text):
 def test_a_kernel_that_is_a_little_quicker_but_runs_far_more_often_grew():
     before, after = comparison.Usage(0.03, 25_000, 1.28e-6), comparison.Usage(0.19, 170_000, 1.12e-6)
     assert comparison._changes({"relu": after}, {"relu": before})[0].change == "grew"
+
+
+@pytest.mark.parametrize(("second_device", "idle"), [(1, [0.001, 0.001]), (0, [0.002])])
+def test_time_in_which_a_process_was_not_yet_recorded_is_not_idle(tmp_path, second_device, idle):
+    trace = Writer(tmp_path / "t.gpumon", devices=2)
+    trace.database.execute("DELETE FROM processes")
+    for pid, device, start in [(1, 0, 0), (2, second_device, 900_000)]:
+        window = {"start_ns": nanoseconds(start), "end_ns": nanoseconds(start + 100_000)}
+        trace.insert("processes", pid=pid, name="rank", **window)
+        trace.kernel(start + 500, 99_000, pid=pid, device=device)
+    loaded = trace.load(1_000_000)
+    assert [device.breakdown.idle_seconds for device in summarise(loaded).devices] == idle
+    assert advise(loaded).findings == []

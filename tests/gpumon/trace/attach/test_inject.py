@@ -115,6 +115,16 @@ def test_a_thread_abandoned_inside_dlopen_restores_itself_later(stuck_load, reco
     assert recorder.record(target).finalized
 
 
+def test_a_helper_that_is_stopped_lets_go_by_itself(stuck_load):
+    target, release, outcome = stuck_load
+    os.kill(tracer_of(target), signal.SIGSTOP)
+    release()
+    target.answer()
+    until(lambda: not tracer_of(target), seconds=20)  # gpumon itself would kill it after 30
+    assert "helper" in str(outcome())
+    target.state()
+
+
 def test_a_stop_during_the_load_is_kept_until_the_process_is_continued(stuck_load):
     target, release, outcome = stuck_load
     os.kill(target.pid, signal.SIGSTOP)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumon.trace.analysis.intervals import Spans, busy, merge, union
+from gpumon.trace.analysis.intervals import Spans, busy, merge, recorded, union
 from gpumon.trace.analysis.model import Device, Integers, Kind, Mask, Operation, Records, Trace
 
 # A gap this long is the host doing something else, and no longer the cost of a call.
@@ -23,6 +23,10 @@ class Activity:
         self.trace, self.device, self.work = trace, device, work
         self.gap_start = np.maximum.accumulate(work.end)[:-1]
         self.gap: Integers = np.maximum(work.start[1:] - self.gap_start, 0)
+        # A gap from one process's window to another's is time that nobody saw.
+        opened = recorded(trace, device).start[1:]
+        before, after = (np.searchsorted(opened, time, "right") for time in (self.gap_start, work.start[1:]))
+        self.gap[before < after] = 0
         self.span = int(work.end.max() - work.start[0])
 
     def doing(self, test: Callable[[Operation], bool]) -> Mask:

@@ -1,0 +1,140 @@
+/* The agent's end of a hold: it starts the holder, tells it which threads are wanted, and ends it. */
+#include "holder.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+
+#define BASE_PATIENCE_NS (200 * MS)
+#define STACK_BYTES (96u << 10)
+#define RELEASE_WAIT_NS (500 * MS)
+
+struct hold hold;
+
+int64_t hold_age_ns(void) {
+    int64_t oldest = hold.oldest_ns;
+    return oldest ? now() - oldest : 0;
+}
+
+/* How long a thread may be kept waiting for the GPU, or for another thread. */
+int64_t hold_patience_ns(void) { return BASE_PATIENCE_NS + hold.longest_wait_ns; }
+
+/* Notes how much longer a wait took once the threads had been let go. The next may be a little longer still. */
+void hold_allow_for(int64_t wait_ns) {
+    hold.longest_wait_ns = MAX(hold.longest_wait_ns, wait_ns + wait_ns / 8 + BASE_PATIENCE_NS / 2);
+}
+
+/* Keeps a complete hold for this long from now. False if it has already run out. */
+bool hold_extend(int64_t ns) {
+    int64_t expires = hold.expires_ns;
+    return expires && atomic_compare_exchange_strong(&hold.expires_ns, &expires, now() + ns) && hold.holder;
+}
+
+void hold_callers_only(void) { hold.wish = CALLERS; }
+
+#ifdef __x86_64__
+static pid_t child;
+static char *stack;
+static bool needs_yama_exception;
+
+/* These serve the driver, and CUPTI may need them. */
+static void list_driver_threads(DIR *tasks) {
+    size_t count = 0;
+    memset(hold.driver_threads, 0, sizeof hold.driver_threads);
+    for (struct dirent *entry; count < MAX_DRIVER_THREADS && (entry = readdir(tasks));) {
+        char path[300], name[17] = "";
+        snprintf(path, sizeof path, "%s/comm", entry->d_name);
+        int fd = openat(dirfd(tasks), path, O_RDONLY | O_CLOEXEC);
+        if (fd < 0) continue;
+        ssize_t length = read(fd, name, sizeof name - 1) - 1;
+        close(fd);
+        bool numbered = length >= 12 && !strncmp(name, "cuda", 4) && 4 + strspn(name + 4, "0123456789abcdef") == length;
+        if (numbered || !strcmp(name, "cuda-EvtHandlr\n")) hold.driver_threads[count++] = atoi(entry->d_name);
+    }
+}
+
+/* With no exit signal, the child is invisible to the program's own wait() and SIGCHLD handler. */
+static void spawn(int (*function)(void *)) {
+    int flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_UNTRACED | CLONE_PARENT_SETTID | CLONE_CHILD_CLEARTID;
+    sigset_t all, before;
+    if (!(stack = malloc(STACK_BYTES))) return;
+    hold.may_begin = false;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    child = clone(function, stack + STACK_BYTES, flags, NULL, &hold.holder, NULL, &hold.holder);
+    if (child < 0) child = 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (child && needs_yama_exception) prctl(PR_SET_PTRACER, child, 0, 0, 0);
+    hold.may_begin = true;
+}
+
+/* True if the child ended by itself, and well. */
+static bool reap(void) {
+    int status = -1;
+    for (int64_t deadline = now() + RELEASE_WAIT_NS; hold.holder && now() < deadline;) nap(100 * US);
+    if (hold.holder) kill(child, SIGKILL);
+    while (child && waitpid(child, &status, __WALL) < 0 && errno == EINTR) continue;
+    free(stack);
+    child = 0, stack = NULL;
+    return !status;
+}
+
+/* False if this process may not be traced by its child.
+ *
+ * Yama allows that only by name. Naming the holder replaces any tracer that the program has named, as MPI libraries
+ * do, so that is done only where the program's own choice does not cover the holder. */
+bool hold_prepare(void) {
+    char self[16] = "";
+    if (readlink("/proc/self", self, sizeof self - 1) < 0 || atoi(self) != getpid()) return false;
+    hold.process = getpid();
+    hold.agent = SYSTEM_CALL(gettid);
+    hold.longest_wait_ns = 0;
+    needs_yama_exception = false;
+    if (spawn(holder_probe), reap()) return true;
+    needs_yama_exception = true;
+    return spawn(holder_probe), reap();
+}
+
+static DIR *tasks;
+
+/* Asks for every thread, and does not wait. `hold_prepare` must have been true on this thread. */
+void hold_all(void) {
+    if (child && !hold_extend(3600 * SECOND)) return;
+    hold.asked++;
+    hold.wish = EVERYONE;
+    if (child || !(tasks = tasks ?: opendir("/proc/self/task"))) return;
+    list_driver_threads(tasks);
+    objects_list();
+    gates_open();
+    hold.task_folder = dirfd(tasks);
+    hold.expires_ns = INT64_MAX;
+    hold.denied = false;
+    spawn(holder_main);
+}
+
+enum hold_status hold_status(void) {
+    if (hold.denied) return HOLD_DENIED;
+    if (!hold.holder || !hold.expires_ns) return HOLD_LOST;
+    if (hold.completed != hold.asked) return HOLD_PENDING;
+    /* The holder takes a library that it does not know for the program's. */
+    return objects_changed() ? HOLD_LOST : HOLD_COMPLETE;
+}
+
+void hold_release(void) {
+    hold.wish = NOBODY;
+    reap();
+    hold.oldest_ns = 0;
+    if (tasks) closedir(tasks);
+    tasks = NULL;
+}
+#else
+bool hold_prepare(void) { return false; }
+void hold_all(void) {}
+enum hold_status hold_status(void) { return HOLD_DENIED; }
+void hold_release(void) {}
+#endif

@@ -1,0 +1,73 @@
+/* The holder is a child process that shares the program's memory, and stops its threads with ptrace, which no
+ * thread may do to its own process. However the holder ends, the kernel lets every thread go on.
+ *
+ * It also shares the agent thread's thread-local storage, and runs while the program's locks are held. So its
+ * code allocates nothing, takes no lock and leaves errno alone. */
+#pragma once
+#include "agent.h"
+
+#include <errno.h>
+#include <sys/syscall.h>
+
+#define MAX_DRIVER_THREADS 64
+
+/* What the agent and the holder share. */
+extern struct hold {
+    _Atomic pid_t holder; /* the kernel clears it as the holder ends */
+    pid_t process, agent;
+    int task_folder;
+    pid_t driver_threads[MAX_DRIVER_THREADS];
+    /* Requests are numbered, so that an answer to an earlier one is not taken for the latest's. */
+    _Atomic enum wish { NOBODY, CALLERS, EVERYONE } wish;
+    atomic_uint asked, completed;
+    atomic_bool may_begin, denied;
+    _Atomic int64_t expires_ns; /* 0 once the holder has begun to let go */
+    _Atomic int64_t oldest_ns;  /* since when a thread has been held, or 0 */
+    _Atomic int64_t longest_wait_ns;
+} hold;
+
+int holder_probe(void *unused); /* 0 if a holder would be allowed to work */
+int holder_main(void *unused);
+
+/* Returns the negated errno on failure. */
+static inline long system_call(long number, long a, long b, long c, long d, long e, long f) {
+#ifdef __x86_64__
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
+    return number;
+#else
+    return -ENOSYS;
+#endif
+}
+#define SYSTEM_CALL_(name, a, b, c, d, e, f, ...) \
+    system_call(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
+#define SYSTEM_CALL(...) SYSTEM_CALL_(__VA_ARGS__, 0, 0, 0, 0, 0, 0)
+
+/* unwind.c */
+struct frame {
+    uintptr_t pc, sp, bp;
+    uintptr_t pc_slot; /* where on the stack `pc` was found; 0 in the innermost frame */
+    uintptr_t callee;  /* the start of the function that returns to `pc` */
+};
+enum unwound { UNWOUND, OUTERMOST, SIGNAL_FRAME, NO_RULE };
+
+enum unwound unwind(struct frame *frame, const uint8_t *eh_frame_hdr);
+
+/* stacks.c */
+struct place {
+    enum { OUTSIDE, IN_DRIVER, IN_LIBC, DRIVERS_OWN } where;
+    uintptr_t return_slot; /* where its return address to the program lies, if a gate may take its place */
+};
+
+void objects_list(void);
+bool objects_changed(void);
+struct place locate(struct frame frame, long system_call_number);
+
+/* gates.c */
+struct gate;
+
+struct gate *gate_close(pid_t tid, uintptr_t return_slot);
+bool gate_reached(const struct gate *gate);
+bool gate_holds(uintptr_t address);
+void gate_open(struct gate *gate);
+void gates_open(void);

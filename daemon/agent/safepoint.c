@@ -1,0 +1,132 @@
+/* Brings the program to a safepoint, where CUPTI may be started or finalized.
+ *
+ * Either of those rewrites the program's graphs, which crashes a thread that is building or launching one. Either
+ * also blocks launches until the GPU is idle, which deadlocks a kernel that waits for a later launch. So at a
+ * safepoint every thread of the program is held outside the driver, and the GPU has been seen to be idle. An open
+ * stream capture survives both, but not the marker by which the GPU is seen.
+ *
+ *   State       Held                 Goes to     When
+ *   OBSERVING   nobody               CATCHING    the last marker is reached, no capture is open, and the program
+ *                                                has had twice the time for which it was last held
+ *   CATCHING    more and more        MARKING     every thread is outside the driver
+ *                                    OBSERVING   the holder is lost or denied, or a thread stays in the driver
+ *                                    FAILED      the holder is denied for the third time
+ *   MARKING     everyone             REACHED     a new marker is reached at once, or the action needs none
+ *                                    DRAINING    it is not
+ *                                    OBSERVING   a capture is open, or the hold has run out
+ *                                    FAILED      the driver offers no marker
+ *   DRAINING    those who call CUDA  CATCHING    the marker is reached
+ *                                    OBSERVING   patience runs out. If the marker is then reached after all, the
+ *                                                queue was merely long, and patience grows by that wait.
+ *
+ * The search starts in OBSERVING. Every state goes to FAILED at the time limit, or when the caller gives up. */
+#include "agent.h"
+
+#define POLL_NS (200 * US)
+#define DWELL_NS (5 * MS)
+#define LONGEST_DWELL_NS (100 * MS)
+#define ACTION_NS (5 * SECOND)
+#define ATTEMPT_NS (60 * SECOND)
+#define LONGEST_REST_NS (600 * SECOND)
+#define MOST_DENIALS 3
+
+enum state { OBSERVING, CATCHING, MARKING, DRAINING, REACHED, FAILED };
+
+struct progress {
+    const struct search *search;
+    enum refusal obstacle;
+    int64_t began_ns, entered_ns; /* the search, and its present state */
+    int64_t rest_until_ns, dwell_ns;
+    int denials;
+    bool overran; /* the marker outlasted our patience */
+};
+
+static enum state rest(struct progress *progress, enum refusal obstacle) {
+    int64_t held_ns = hold_age_ns(), age_ns = now() - progress->began_ns;
+    hold_release();
+    /* A search that goes on after its trace tries more and more rarely. */
+    progress->rest_until_ns = now() + MAX(2 * held_ns, age_ns > ATTEMPT_NS / 4 ? MIN(age_ns, LONGEST_REST_NS) : MS);
+    progress->obstacle = obstacle == CANCELLED ? progress->obstacle : obstacle;
+    return OBSERVING;
+}
+
+static enum state observing(struct progress *progress) {
+    if (progress->search->needs != ANY_GPU) {
+        if (!contexts_drained()) return progress->obstacle = GPU_NEVER_IDLE, OBSERVING;
+        if (progress->overran) hold_allow_for(now() - progress->entered_ns);
+        progress->overran = false;
+        if (contexts_capturing()) return progress->obstacle = ALWAYS_CAPTURING, OBSERVING;
+    }
+    if (now() < progress->rest_until_ns) return OBSERVING;
+    hold_all();
+    return CATCHING;
+}
+
+static enum state catching(struct progress *progress) {
+    int64_t waited_ns = now() - progress->entered_ns;
+    switch (hold_status()) {
+    case HOLD_COMPLETE: return MARKING;
+    case HOLD_LOST: return rest(progress, CANCELLED);
+    case HOLD_DENIED:
+        rest(progress, CANNOT_HOLD);
+        progress->rest_until_ns += 100 * MS; /* a sampling profiler may have had a thread */
+        return ++progress->denials < MOST_DENIALS ? OBSERVING : FAILED;
+    default:
+        if (waited_ns > hold_patience_ns()) progress->obstacle = THREAD_NEVER_OUT;
+        return waited_ns < ATTEMPT_NS ? CATCHING : rest(progress, THREAD_NEVER_OUT);
+    }
+}
+
+static enum state act(struct progress *progress) {
+    if (exiting || !hold_extend(ACTION_NS)) return rest(progress, CANCELLED);
+    progress->search->action();
+    return REACHED;
+}
+
+static enum state marking(struct progress *progress) {
+    if (progress->search->needs == ANY_GPU || exiting) return act(progress);
+    enum refusal obstacle = contexts_mark();
+    if (obstacle == GPU_UNOBSERVABLE && progress->search->needs == IDLE_GPU_IF_KNOWN) return act(progress);
+    if (obstacle == GPU_UNOBSERVABLE) return progress->obstacle = obstacle, FAILED;
+    if (obstacle) return rest(progress, obstacle);
+    /* Even an idle context must wait for its turn on a GPU that is shared, so each round waits longer. */
+    progress->dwell_ns = MIN(progress->dwell_ns + DWELL_NS, LONGEST_DWELL_NS);
+    for (int64_t deadline = now() + progress->dwell_ns; now() < deadline; nap(POLL_NS))
+        if (contexts_drained()) return act(progress);
+    progress->obstacle = GPU_NEVER_IDLE;
+    hold_callers_only();
+    return DRAINING;
+}
+
+static enum state draining(struct progress *progress) {
+    if (hold_age_ns() > hold_patience_ns() || now() - progress->entered_ns > hold_patience_ns() ||
+        !hold_extend(SECOND)) {
+        progress->overran = true;
+        return rest(progress, GPU_NEVER_IDLE);
+    }
+    if (!contexts_drained()) return DRAINING;
+    hold_all();
+    return CATCHING;
+}
+
+/* ACCEPTED once the action has run. Otherwise it is what stood in the way, and the program is as it was. */
+enum refusal at_safepoint(const struct search *search) {
+    static enum state (*const steps[])(struct progress *) = {observing, catching, marking, draining};
+    if (!hold_prepare()) return CANNOT_HOLD;
+    /* In the default mode, a mere cuEventQuery would spoil another thread's capture. */
+    api.cuThreadExchangeStreamCaptureMode(&(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED});
+    if (search->needs != ANY_GPU) contexts_survey();
+    struct progress progress = {search, THREAD_NEVER_OUT, now(), now()};
+    enum state state = OBSERVING;
+    while (state < REACHED) {
+        enum state next = steps[state](&progress);
+        if (next != state) progress.entered_ns = now();
+        else nap(MIN(POLL_NS + (now() - progress.entered_ns) / 50, 50 * MS));
+        state = next;
+        if (state == MARKING || state >= REACHED) continue;
+        if (exiting || !search->go_on()) progress.obstacle = CANCELLED, state = FAILED;
+        else if (now() - progress.began_ns > search->limit_ns) state = FAILED;
+    }
+    hold_release();
+    return state == REACHED ? ACCEPTED : progress.obstacle;
+}

@@ -1,0 +1,124 @@
+/* Says from a stopped thread's stack whether it may be held where it is. CUPTI needs the locks of the driver,
+ * the loader and the allocator, so it may not if it could hold one of those. */
+#include "holder.h"
+
+#include <link.h>
+#include <sys/uio.h>
+
+#define MAX_OBJECTS 8192
+#define MAX_FRAMES 4096
+
+enum owner { PROGRAM, DRIVER, LIBC, LOADER };
+
+static struct object {
+    uintptr_t start, end;
+    const uint8_t *eh_frame_hdr;
+    enum owner owner;
+} objects[MAX_OBJECTS];
+static size_t object_count;
+static unsigned long long loads_and_unloads;
+
+size_t peek(void *into, uintptr_t address, size_t size) {
+    struct iovec local = {into, size}, remote = {(void *)address, size};
+    long copied = SYSTEM_CALL(process_vm_readv, SYSTEM_CALL(gettid), &local, 1, &remote, 1);
+    return MAX(copied, 0);
+}
+
+static bool contains(const struct object *object, uintptr_t address) {
+    return object->start <= address && address < object->end;
+}
+
+static enum owner owner_of(const struct object *object, const char *path) {
+    static const struct {
+        const char *prefix;
+        enum owner owner;
+    } names[] = {
+        {"libcuda.so", DRIVER}, {"libnvidia-ptxjit", DRIVER}, {"libnvidia-nvvm", DRIVER}, {"libnvidia-gpucomp", DRIVER},
+        {"libc.so", LIBC}, {"libc-2.", LIBC}, {"libpthread", LIBC}, {"librt.so", LIBC}, {"librt-2.", LIBC},
+        {"linux-vdso", LIBC}, {"libjemalloc", LIBC}, {"libtcmalloc", LIBC}, {"libmimalloc", LIBC},
+        {"libtbbmalloc", LIBC}, {"libasan", LIBC}, {"ld-linux", LOADER}, {"ld-2.", LOADER},
+    };
+    /* A CUPTI that gpumon sent has no name. */
+    if (contains(object, (uintptr_t)api.cuptiSubscribe)) return DRIVER;
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (!strncmp(basename(path), names[i].prefix, strlen(names[i].prefix))) return names[i].owner;
+    return PROGRAM;
+}
+
+static int add_object(struct dl_phdr_info *info, size_t size, void *unused) {
+    struct object object = {.start = UINTPTR_MAX};
+    for (const ElfW(Phdr) *segment = info->dlpi_phdr; segment < info->dlpi_phdr + info->dlpi_phnum; segment++) {
+        uintptr_t address = info->dlpi_addr + segment->p_vaddr;
+        if (segment->p_type == PT_GNU_EH_FRAME) object.eh_frame_hdr = (const uint8_t *)address;
+        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_X)) continue;
+        object.start = MIN(object.start, address);
+        object.end = MAX(object.end, address + segment->p_memsz);
+    }
+    object.owner = owner_of(&object, info->dlpi_name);
+    objects[object_count++] = object;
+    loads_and_unloads = info->dlpi_adds + info->dlpi_subs;
+    return object_count == MAX_OBJECTS;
+}
+
+void objects_list(void) {
+    object_count = 0;
+    dl_iterate_phdr(add_object, NULL);
+}
+
+static int differs(struct dl_phdr_info *info, size_t size, void *unused) {
+    return info->dlpi_adds + info->dlpi_subs == loads_and_unloads ? -1 : 1;
+}
+
+bool objects_changed(void) { return dl_iterate_phdr(differs, NULL) > 0; }
+
+static const struct object *object_at(uintptr_t pc) {
+    static const struct object generated_code = {.owner = PROGRAM};
+    for (size_t i = 0; i < object_count; i++)
+        if (contains(&objects[i], pc)) return &objects[i];
+    return &generated_code;
+}
+
+#ifdef __x86_64__
+/* A thread that waits in libc holds none of its locks, unless the wait is malloc's or fork's. */
+static bool is_wait(long system_call_number) {
+    static const long locked[] = {SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk, SYS_clone, SYS_clone3};
+    for (size_t i = 0; i < COUNT(locked); i++)
+        if (system_call_number == locked[i]) return false;
+    return system_call_number >= 0;
+}
+
+/* Others of libc's functions may read their return address, or have an exception thrown through them. */
+static bool allocates(uintptr_t function) {
+    return function == (uintptr_t)malloc || function == (uintptr_t)free || function == (uintptr_t)calloc ||
+           function == (uintptr_t)realloc;
+}
+
+struct place locate(struct frame frame, long system_call_number) {
+    if (gate_holds(frame.pc)) return (struct place){OUTSIDE};
+    const struct object *object = object_at(frame.pc);
+    bool in_libc = object->owner == LIBC && !is_wait(system_call_number);
+    bool in_driver = false, in_loader = false, program_is_outermost = false;
+    uintptr_t return_slot = 0, innermost_sp = frame.sp;
+    enum unwound last = UNWOUND;
+    for (int depth = 0; last == UNWOUND && depth < MAX_FRAMES; depth++) {
+        enum owner owner = object->owner;
+        in_loader |= owner == LOADER;
+        program_is_outermost |= owner == PROGRAM;
+        if (owner == DRIVER) in_driver = true, program_is_outermost = false, return_slot = 0;
+        last = unwind(&frame, object->eh_frame_hdr);
+        if (last != UNWOUND) break;
+        object = object_at(frame.pc);
+        /* Generated code may belong to a virtual machine that reads its own return addresses. */
+        bool gate_fits = owner == DRIVER || (!program_is_outermost && !in_driver && allocates(frame.callee));
+        if (gate_fits && object->eh_frame_hdr && object->owner == PROGRAM) return_slot = frame.pc_slot;
+        /* A function with no frame that the program called itself, such as memcpy, has no lock. */
+        if (!depth && frame.pc_slot == innermost_sp && object->owner == PROGRAM) in_libc = false;
+    }
+    if (in_driver && last == OUTERMOST && !program_is_outermost) return (struct place){DRIVERS_OWN};
+    if (in_driver) return (struct place){IN_DRIVER, return_slot};
+    /* What a signal handler interrupted is unknown, and so is the caller of libc where unwinding fails. */
+    bool unknown = last == SIGNAL_FRAME || !program_is_outermost;
+    if (in_libc || in_loader || unknown) return (struct place){IN_LIBC, in_loader ? 0 : return_slot};
+    return (struct place){OUTSIDE};
+}
+#endif
