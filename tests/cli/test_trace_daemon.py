@@ -5,12 +5,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gpumon.errors import NotPermittedError
+from gpumon.errors import NotPermittedError, UnavailableError
 from gpumon.model import Process
 from gpumon.trace.service.model import StoredTrace
 from gpumon_cli.client import Client
 from gpumon_cli.commands import trace as command
-from gpumon_cli.top.tracing import Trace, record_through
+from gpumon_cli.top.tracing import Trace, record_through, replay_demo
 from gpumon_cli.trace import remote
 from gpumon_exporters.documents import to_json
 from tests.harness import contents, eventually, fill_disk, run_gpumon
@@ -93,3 +93,14 @@ def test_no_trace_is_asked_for_in_the_clear(server, tmp_path, monkeypatch):
     with pytest.raises(NotPermittedError, match="in the clear"):
         command.run(command.parser().parse_args(arguments))
     assert contents(tmp_path) == {}
+
+
+def test_top_saves_no_part_of_a_trace_on_a_full_disk(small_disk, monkeypatch):
+    trace = Trace(Process(7, 0), replay_demo, 1, lambda: None)
+    eventually(lambda: not trace.running)
+    fill_disk(small_disk)
+    monkeypatch.chdir(small_disk)
+    with pytest.raises(UnavailableError, match="the disk is full"):
+        trace.save()
+    trace.close()
+    assert list(contents(small_disk)) == ["filler"]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpumon.draft import explained, write_whole
 from gpumon.errors import GpumonError, UnavailableError
 from gpumon.model import Process, Snapshot
 from gpumon_cli import demo
@@ -56,11 +57,10 @@ class Trace:
     def save(self) -> str:
         if self._saved and Path(self._name).exists():
             return self._name
-        try:
-            with self.path.open("rb") as source, open(self._name, "xb") as copy:
-                shutil.copyfileobj(source, copy)
-        except OSError as error:
-            raise UnavailableError(f"can't write {self._name}: {error.strerror}") from None
+        if (name := Path(self._name)).exists():
+            raise UnavailableError(f"can't write {name}: it exists")
+        with explained(name), self.path.open("rb") as source, write_whole(name) as copy:
+            shutil.copyfileobj(source, copy)
         self._saved = True
         return self._name
 

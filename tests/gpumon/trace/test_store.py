@@ -13,7 +13,7 @@ import pytest
 from gpumon.errors import UnavailableError
 from gpumon.trace.analysis.loading import load
 from gpumon.trace.service.model import StoredTrace
-from gpumon.trace.service.shelf import Entry, Shelf
+from gpumon.trace.service.shelf import Shelf
 from gpumon.trace.sink import Batch, Traced
 from gpumon.trace.store import TraceFile
 from tests.fakes.targets.fixtures import query
@@ -124,10 +124,9 @@ def test_a_trace_is_written_counted_and_read_with_only_what_sqlite_3_28_has(tmp_
     monkeypatch.setattr(sqlite3, "connect", connect_as_of_old)
     assert len(load(GOOD).gpu)
     shelf = Shelf(tmp_path)
-    shelf.save(Entry(StoredTrace("a1", "recording", "root", 0, 1, ("kernels",)), None, by_admin=True))
     file = begin(shelf.path("a1"), max_bytes=2**20)
     add_kernels(file, 100)
     end(file)
-    (entry,) = shelf.entries()
-    assert entry.trace.processes[0].records == len(load(file.path).gpu) == 100
+    counted = shelf.measured(StoredTrace("a1", "done", "root", 0, 1, ("kernels",), error="unfinished"))
+    assert counted.processes[0].records == len(load(file.path).gpu) == 100
     assert list(filter(NEWER_SYNTAX.search, statements)) == []

@@ -91,7 +91,6 @@ class Shelf:
                 processes = tuple(TracedProcess(**each) for each in note["trace"]["processes"])
                 restored = {"id": path.stem, "record": tuple(note["trace"]["record"]), "processes": processes}
                 trace = StoredTrace(**note["trace"] | restored)
-                trace = self._recounted(trace) if trace.running else trace
                 yield Entry(trace, note["owner"] and Caller(*note["owner"]), note["by_admin"])
             except (OSError, ValueError, TypeError, KeyError) as error:
                 log.warning("%s is damaged, so its trace is left where it is and not served: %r", path, error)

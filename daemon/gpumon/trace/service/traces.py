@@ -135,7 +135,7 @@ class Traces:
         return entry
 
     def _view(self, entry: Entry) -> StoredTrace:
-        trace = entry.trace._replace(size_bytes=self._shelf.size(entry.trace.id))
+        trace = self._shelf.measured(entry.trace)
         if recording := self._running.get(trace.id):
             trace = _updated(trace, recording.latest)
             return trace if trace.running else trace._replace(state="detaching")  # until it is on the shelf
