@@ -37,7 +37,7 @@ class Lookups(Generic[Key, Answer]):
             self._waiting = dict.fromkeys(running + [key for key in wanted if self._answers[key][1] <= now])
             if self._waiting and not working:
                 threading.Thread(target=self._work, name="gpumon-lookup", daemon=True).start()
-            if new and not working:
+            if new:
                 self._changed.wait_for(lambda: new.isdisjoint(self._waiting), deadline - now)
             return {key: self._answers[key][0] for key in wanted}
 

@@ -1,10 +1,12 @@
 import json
 import threading
+import time
 
 import pytest
 
 from gpumon.model import Allocation, Process
 from gpumon.owners import stage
+from gpumon.owners.lookups import Lookups
 from gpumon.owners.stage import Owners
 from tests.fakes.host import CONTAINER_ID as ID
 from tests.fakes.host import POD_UID, gpu, instance, snapshot
@@ -92,6 +94,20 @@ def test_a_hung_user_directory_delays_nothing_and_its_answer_comes_later(host, m
     assert owners(listed).processes[0].user == "1000"
     answer.set()
     eventually(lambda: owners(listed).processes[0].user == "alice")
+
+
+def test_a_new_name_is_waited_for_while_an_old_one_is_being_refreshed():
+    asked, may_answer = [], threading.Event()
+
+    def find(key):
+        asked.append(key)
+        return (asked != ["old", "old"] or may_answer.wait()) and key.upper()
+
+    lookups = Lookups(find, lifetime=0)
+    for _ in range(2):
+        lookups.get(["old"], time.monotonic() + 30)
+    threading.Timer(0.05, may_answer.set).start()
+    assert lookups.get(["new"], time.monotonic() + 30) == {"new": "NEW"}
 
 
 @pytest.mark.parametrize(
