@@ -4,9 +4,10 @@ import base64
 import http.client
 import json
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -88,8 +89,8 @@ class Prometheus(Client):
 
     def read(self) -> Survey:
         try:
-            with ThreadPoolExecutor(len(QUERIES)) as pool:
-                replies = dict(zip(QUERIES, pool.map(self._query, QUERIES.values()), strict=True))
+            asked = {name: self._start_query(query) for name, query in QUERIES.items()}
+            replies = {name: reply.result() for name, reply in asked.items()}
             answers = {query: samples for query, (samples, _) in replies.items()}
             partial = {query for query, (_, warnings) in replies.items() if warnings}
             some_down = any(not up for _, up in answers["targets"])
@@ -103,6 +104,19 @@ class Prometheus(Client):
             matching = f" that matches {self._selector}" if self._selector else ""
             raise errors.NotFoundError(f"{self.url} scrapes no gpumon daemon{matching}")
         return Survey(nodes, warnings)
+
+    def _start_query(self, query: str) -> "Future[tuple[Samples, list[str]]]":
+        """A pool's threads are joined at exit, so Ctrl-C would wait for a silent server."""
+        reply: Future[tuple[Samples, list[str]]] = Future()
+
+        def ask() -> None:
+            try:
+                reply.set_result(self._query(query))
+            except Exception as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        return reply
 
     def _query(self, query: str) -> tuple[Samples, list[str]]:
         """With the warnings by which Thanos and its peers say that an answer is partial."""

@@ -1,8 +1,10 @@
 import base64
 import json
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -214,6 +216,18 @@ def test_a_wrong_prometheus_gets_one_line(start, behave, code, message):
     result = run_gpumon("cluster", "--prometheus", start(behave))
     assert (result.returncode, result.stderr.count("\n")) == (code, 1)
     assert message in result.stderr
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_prometheus(start):
+    asked = threading.Event()
+    address = start(lambda *request: asked.set() or nodes.hang(*request))
+    process = subprocess.Popen([*GPUMON, "cluster", "--prometheus", address, "--timeout", "3600"])
+    try:
+        assert asked.wait(30)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    finally:
+        process.kill()
 
 
 @pytest.mark.parametrize(("login", "token"), [("ada:p%40ss", None), ("ada:p@ss", None), ("ada", "p@ss")])
