@@ -75,7 +75,6 @@ def measure(job: Program, folder: Path, seconds: float, rounds: int) -> dict[str
         job.do(f"call {bare} stop")
     recorder.record(job, finalize="never")
     note("after gpumon, not finalized", rounds)
-    recorder.record(job)
     job.do("profile")
     note("torch.profiler", 2)
     job.do("unprofile")

@@ -96,6 +96,7 @@ CUptiResult recording_start(uint32_t kinds);
 void recording_end_window(int64_t time_ns);
 void recording_flush(void);
 void recording_flush_all(void);
+bool recording_may_finalize(void);
 bool recording_let_go(bool finalize);
 void recording_release(void);
 

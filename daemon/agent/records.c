@@ -27,7 +27,7 @@ static const struct {
 };
 static bool enabled[COUNT(ACTIVITIES)];
 static CUpti_SubscriberHandle subscriber;
-static bool registered;
+static bool registered, left_loaded;
 static atomic_bool echoed;
 static _Atomic int64_t clock_offset_ns, window_end_ns;
 
@@ -210,7 +210,7 @@ static void disable_activities(void) {
 
 static void CUPTIAPI ignore(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *call) {}
 
-/* The subscription only claims CUPTI. A profiler that came once activity is on would crash a busy program. */
+/* The subscription only claims CUPTI. A profiler that subscribed once activity is on would crash a busy program. */
 static CUptiResult subscribe(void) {
     CUptiResult error = subscriber ? CUPTI_SUCCESS : api.cuptiSubscribe(&subscriber, ignore, NULL);
     if (error) subscriber = NULL;
@@ -256,11 +256,17 @@ void recording_flush_all(void) {
         if (buffers[i].lent) return (void)api.cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 }
 
-/* Only finalizing gives a program all of its speed back. True if that was done. */
+bool recording_may_finalize(void) { return !left_loaded; }
+
+/* Only finalizing gives a program all of its speed back. True if that was done.
+ *
+ * A graph that is launched between the disabling and the finalizing fails on the GPU afterwards. So CUPTI that
+ * has once been stopped while the program ran on is never finalized. */
 bool recording_let_go(bool finalize) {
     disable_activities();
     check_ownership();
-    finalize = finalize && registered && !taken_over && !subscribe();
+    finalize = finalize && registered && !taken_over && !left_loaded;
+    left_loaded |= registered && !finalize;
     if (subscriber) api.cuptiUnsubscribe(subscriber);
     subscriber = NULL;
     if (!finalize) return false;

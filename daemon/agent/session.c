@@ -11,8 +11,7 @@
 #define REQUEST_WAIT_NS (5 * SECOND)
 #define START_WAIT_NS (10 * SECOND)
 #define LONG_START_WAIT_NS (60 * SECOND)
-#define FINALIZE_WAIT_NS (5 * SECOND)
-#define STOP_WAIT_NS (2 * SECOND)
+#define DETACH_WAIT_NS (5 * SECOND)
 #define DEBUGGER_WAIT_NS (30 * SECOND)
 #define SEND_WAIT_NS (20 * SECOND)
 #define EXIT_WAIT_NS (3 * SECOND)
@@ -217,17 +216,20 @@ static enum ending record(struct session *session) {
     }
 }
 
-/* Where CUPTI can't be finalized now, it is at least stopped, which does not wait for the GPU. */
+/* CUPTI that is to be finalized later must go on recording until then: see `recording_let_go`. */
 static enum detachment detach(struct session *session, enum refusal *obstacle) {
-    struct search stopping = {ANY_GPU, STOP_WAIT_NS, regardless, stop};
-    struct search finalizing = at_idle_gpu(finalize, FINALIZE_WAIT_NS, regardless);
-    bool finalizes = session->request.finalize != FINALIZE_NEVER;
-    if (finalizes && !(*obstacle = at_safepoint(&finalizing))) return finalized ? FINALIZED : LEFT_LOADED;
-    enum refusal running = exiting ? CANCELLED : at_safepoint(&stopping);
-    if (running) recording_flush_all();
-    if (!finalizes) *obstacle = running;
-    if (!*obstacle || exiting || taken_over || *obstacle == GPU_UNOBSERVABLE) return LEFT_LOADED;
-    deferred = finalizes ? finalizing : stopping;
+    struct search search = at_idle_gpu(finalize, DETACH_WAIT_NS, regardless);
+    bool finalizes = session->request.finalize != FINALIZE_NEVER && recording_may_finalize();
+    if (finalizes) *obstacle = at_safepoint(&search);
+    enum refusal left = *obstacle;
+    if (!finalizes || left == GPU_UNOBSERVABLE) {
+        search = (struct search){ANY_GPU, DETACH_WAIT_NS, regardless, stop};
+        if ((left = at_safepoint(&search))) *obstacle = left;
+    }
+    if (!left) return finalized ? FINALIZED : LEFT_LOADED;
+    recording_flush_all();
+    if (exiting) return LEFT_LOADED;
+    deferred = search;
     return DEFERRED;
 }
 
@@ -252,6 +254,7 @@ static void linger(void) {
     enum refusal obstacle;
     while ((obstacle = at_safepoint(&deferred)) == CANNOT_HOLD && until_next_session()) /* a debugger may leave */
         for (int64_t retry = now() + DEBUGGER_WAIT_NS; now() < retry && until_next_session();) nap(5 * TICK_MS * MS);
+    if (obstacle == GPU_UNOBSERVABLE) obstacle = at_safepoint(&(struct search){ANY_GPU, INT64_MAX, until_next_session, stop});
     if (!obstacle) deferred.action = NULL;
     recording_release();
 }

@@ -71,6 +71,7 @@ static int differs(struct dl_phdr_info *info, size_t size, void *unused) {
 
 bool objects_changed(void) { return dl_iterate_phdr(differs, NULL) > 0; }
 
+#ifdef __x86_64__
 static const struct object *object_at(uintptr_t pc) {
     static const struct object generated_code = {.owner = PROGRAM};
     for (size_t i = 0; i < object_count; i++)
@@ -78,7 +79,6 @@ static const struct object *object_at(uintptr_t pc) {
     return &generated_code;
 }
 
-#ifdef __x86_64__
 /* A thread that waits in libc holds none of its locks, unless the wait is malloc's or fork's. */
 static bool is_wait(long system_call_number) {
     static const long locked[] = {SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk, SYS_clone, SYS_clone3};

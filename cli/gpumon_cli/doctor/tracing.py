@@ -11,7 +11,7 @@ from gpumon.errors import GpumonError, sentence
 from gpumon.model import Driver
 from gpumon_cli.doctor.model import Check
 
-_LAUNCH = "`gpumon trace -- COMMAND` needs no ptrace."
+_LAUNCH = "`gpumon trace -- COMMAND`, with no delay or duration, needs no ptrace."
 
 
 def check_tracing(driver: Driver) -> Iterator[Check]:
@@ -28,16 +28,19 @@ def judge_ptrace(scope: int, capable: bool) -> Check:
     if scope >= 3:
         reason = "kernel.yama.ptrace_scope is 3, so nobody may attach to a process until a reboot."
         return Check("ptrace", "note", reason, _LAUNCH)
+    if scope == 2:
+        reason = "kernel.yama.ptrace_scope is 2, so the agent can hold only a process with CAP_SYS_PTRACE."
+        return Check("ptrace", "note", reason, _LAUNCH)
     if capable:
         return Check("ptrace", "ok", "This user may attach to any process.")
     if scope == 0:
         return Check("ptrace", "ok", "This user may attach to their own processes.")
-    daemon = ", or go through a daemon that runs with --tracing" if scope == 1 else ""
     return Check(
         "ptrace",
         "note",
         f"kernel.yama.ptrace_scope is {scope}, so attaching to a running process takes CAP_SYS_PTRACE.",
-        f"Use sudo (in a container, --cap-add SYS_PTRACE){daemon}. {_LAUNCH}",
+        "Use sudo (in a container, --cap-add SYS_PTRACE), or go through a daemon that runs with --tracing. "
+        f"{_LAUNCH}",
     )
 
 

@@ -66,8 +66,8 @@ def test_having_no_daemon_is_only_a_note(tmp_path):
     [
         (0, False, "ok", "their own"),
         (1, False, "note", "through a daemon"),
-        (2, False, "note", "sudo"),
-        (2, True, "ok", "any process"),
+        (1, True, "ok", "any process"),
+        (2, True, "note", "only a process with"),
         (3, True, "note", "nobody"),
     ],
 )

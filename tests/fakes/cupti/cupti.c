@@ -45,6 +45,7 @@ static void on_record(const void *record, size_t length) {
 static void set_kind(CUpti_ActivityKind kind, bool on) {
     if (kind != CUPTI_ACTIVITY_KIND_DEVICE && fake_gpu.in_graph_call) HARM("a graph changed as it was launched");
     kinds[kind] = on;
+    if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) fake_gpu.disabled = !on;
     fake_gpu.whole_graphs = kinds[CUPTI_ACTIVITY_KIND_GRAPH_TRACE];
 }
 
@@ -72,8 +73,9 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
 
 CUptiResult cuptiFinalize(void) {
     if (fake_kinds_enabled()) HARM("finalized under a running profile");
+    if (fake_gpu.graph_ran_disabled) HARM("a graph ran between the disabling and the finalizing");
     rebuild();
-    fake_gpu.attached = false;
+    fake_gpu.attached = fake_gpu.disabled = false;
     fake_gpu.finalized++;
     return CUPTI_SUCCESS;
 }

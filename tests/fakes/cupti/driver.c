@@ -122,6 +122,7 @@ static void work_on_graph(void) {
 
 static void run_graph(uint64_t start, unsigned id) {
     work_on_graph();
+    if (fake_gpu.disabled) fake_gpu.graph_ran_disabled = true;
     RECORD(CUpti_ActivityGraphTrace2, CUPTI_ACTIVITY_KIND_GRAPH_TRACE, TIMES(6000), .graphId = 5, .streamId = 7);
     for (int i = 0; i < 3 && !fake_gpu.whole_graphs; i++) run_kernel("node", start + 2000 * i, id, 5);
 }

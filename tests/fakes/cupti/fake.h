@@ -18,7 +18,7 @@
 /* The driver tells CUPTI what happens through these. */
 extern struct fake_gpu {
     void (*_Atomic on_record)(const void *, size_t);
-    atomic_bool subscribed, attached, whole_graphs;
+    atomic_bool subscribed, attached, whole_graphs, disabled, graph_ran_disabled;
     _Atomic(CUcontext) kernel_waits_in;
     atomic_int finalized, polls, in_graph_call, markers;
     atomic_long graph_calls;

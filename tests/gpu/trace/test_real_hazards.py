@@ -27,10 +27,16 @@ def test_an_idle_program_is_finalized_at_once(workload, recorder):
     assert_lets_go_and_can_be_traced_again(target, recorder)
 
 
-@pytest.mark.parametrize("stream", ["check", "green"])
-def test_a_silent_capture_survives_a_refusal(workload, recorder, stream):
+def test_a_capture_in_a_green_context_survives_a_trace(workload, recorder):
     target = workload("native")
-    target.do(stream, "replay 1", "speed 0.1", "begin-capture", "add 2")
+    target.do("green", "replay 1", "speed 0.1", "begin-capture", "add 2")
+    assert recorder.record(target).finalized
+    assert target.do("add 3", "end-capture 5")["wrong"] == 0
+
+
+def test_a_silent_capture_survives_a_refusal(workload, recorder):
+    target = workload("native")
+    target.do("replay 1", "speed 0.1", "begin-capture", "add 2")
     with pytest.raises(UnavailableError, match="stream capture"):
         recorder.record(target)
     assert target.do("add 3", "end-capture 5")["wrong"] == 0
@@ -57,7 +63,7 @@ def test_a_kernel_that_already_waits_for_a_later_launch_is_refused(workload, rec
     usual = target.do("speed 0.1", f"await {moves_data}", "forget", "speed 0.5")["longest_seconds"]
     with pytest.raises(UnavailableError, match="persistent kernel"):
         recorder.record(target)
-    state = target.do("launch 1", "raise")
+    state = target.do("launch-everywhere", "raise")
     print(f"the longest step took {state['longest_seconds']} s, and {usual} s before")
     assert state["wrong"] == 0
     assert state["longest_seconds"] < usual + 0.5

@@ -45,12 +45,13 @@ def test_a_wheel_is_tagged_for_its_platform_only_if_it_holds_the_agent(
     assert wheel.endswith("py3-none-linux_x86_64.whl" if compiler == "cc" else "py3-none-any.whl")
 
 
-def test_cupti_is_left_unfinalized_only_on_request(sanitized_process, recorder):
+def test_cupti_that_was_left_unfinalized_on_request_stays_so(sanitized_process, recorder):
     target = sanitized_process("replay 2")
     traced = recorder.record(target, finalize="never")
     assert ("not finalized" in traced.note, traced.left_loaded) == (True, True)
     assert_let_go(target, finalized=0)
-    assert recorder.record(target).finalized
+    assert recorder.record(target).left_loaded
+    assert_let_go(target, finalized=0)
 
 
 def test_a_profiler_that_takes_cupti_over_is_not_finalized_under(sanitized_process, recorder):

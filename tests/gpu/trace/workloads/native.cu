@@ -122,7 +122,7 @@ void measure_speed(double seconds) {
 }
 
 void obey(const char *line) {
-    static Counter first, second, flag;
+    static Counter first, second, flag, many[48];
     static char host[1 << 20];
     static int *device;
     constexpr unsigned WORDS = 32 << 20; // more than the L2 cache holds
@@ -139,6 +139,8 @@ void obey(const char *line) {
         CHECK(cudaDeviceSynchronize());
     }
     if (!strcmp(word, "launch")) first.clear(), first.add(number), first.expect(number);
+    // Streams share the GPU's queues, so one of these could come to stand behind the agent's marker.
+    ON("launch-everywhere") for (Counter &each : many) each.clear(), each.add(1), each.expect(1);
     ON("copy") { CHECK(cudaMemcpy(device, host, number, cudaMemcpyHostToDevice)); }
     ON("sync") { CHECK(cudaDeviceSynchronize()); }
     ON("work") while (number--) for_ever([](Counter &c) { c.clear(), c.add(BURST), c.expect(BURST); });
