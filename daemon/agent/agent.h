@@ -56,8 +56,9 @@ size_t peek(void *into, uintptr_t address, size_t size);
 #define DRIVER_FUNCTIONS(X) \
     X(cuCtxGetId) X(cuCtxSetCurrent) X(cuDeviceGetAttribute) X(cuDeviceGetCount) X(cuDeviceGetName) \
     X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxRetain) X(cuEventCreate) \
-    X(cuEventDestroy_v2) X(cuEventQuery) X(cuGraphDestroy) X(cuPointerGetAttribute) X(cuStreamBeginCapture_v2) \
-    X(cuStreamCreate) X(cuStreamDestroy_v2) X(cuStreamEndCapture) X(cuThreadExchangeStreamCaptureMode)
+    X(cuEventDestroy_v2) X(cuEventQuery) X(cuGraphDestroy) X(cuMemGetInfo_v2) X(cuPointerGetAttribute) \
+    X(cuStreamBeginCapture_v2) X(cuStreamCreate) X(cuStreamDestroy_v2) X(cuStreamEndCapture) \
+    X(cuThreadExchangeStreamCaptureMode)
 #define POINTER_TO(name) __typeof__(name) *name;
 
 extern struct api {
@@ -121,6 +122,7 @@ void contexts_survey(void);
 enum refusal contexts_mark(void);
 bool contexts_drained(void);
 bool contexts_capturing(void);
+size_t contexts_least_free_bytes(void);
 
 /* safepoint.c */
 struct search {

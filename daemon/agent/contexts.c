@@ -118,3 +118,13 @@ bool contexts_drained(void) {
     }
     return true;
 }
+
+size_t contexts_least_free_bytes(void) {
+    size_t least = SIZE_MAX, free_bytes, total_bytes;
+    EACH_CONTEXT(context) {
+        if (api.cuCtxSetCurrent(context->handle) || api.cuMemGetInfo_v2(&free_bytes, &total_bytes)) continue;
+        least = MIN(least, free_bytes);
+    }
+    api.cuCtxSetCurrent(NULL);
+    return least;
+}

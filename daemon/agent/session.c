@@ -15,7 +15,8 @@
 #define DEBUGGER_WAIT_NS (30 * SECOND)
 #define SEND_WAIT_NS (20 * SECOND)
 #define EXIT_WAIT_NS (3 * SECOND)
-#define MAX_LIBRARY_BYTES (256u << 20)
+#define MIB (1UL << 20)
+#define MAX_LIBRARY_BYTES (256 * MIB)
 
 atomic_bool busy, exiting, forked;
 
@@ -26,7 +27,7 @@ static atomic_bool lingering;
 static bool finalized;
 static struct search deferred; /* what the last session left undone; nothing, if it has no action */
 static CUptiResult start_error;
-static bool described;
+static bool described, gpu_full;
 
 static void close_once(int *fd) {
     int open = *fd;
@@ -101,7 +102,7 @@ bool session_prepare(struct session *session) {
     current = session;
     pthread_once(&once, watch_process);
     outbox_open();
-    dropped = start_error = described = 0;
+    dropped = start_error = described = gpu_full = 0;
     session->prepared = true;
     /* The first byte shows that gpumon has taken its ends of the pipes. */
     bool heard = receive(session->in, request, 1);
@@ -131,7 +132,12 @@ static void start_cupti(uint32_t kinds) {
     finalized = false;
 }
 
+/* CUPTI takes 14 MiB of each GPU while it runs, and never gives back 0.6 MiB of each start. What all the traces
+ * of a process leave behind is kept under a tenth of the free memory. */
 static void start_late(void) {
+    static size_t starts;
+    if ((gpu_full = contexts_least_free_bytes() < (32 + 6 * starts) * MIB)) return;
+    starts++;
     /* Threads take their maker's name, and preflight must not take CUPTI's for the agent's. */
     prctl(PR_SET_NAME, "gpumon-cupti");
     /* CUPTI crashes when it is to record whole a graph that was built before it came. */
@@ -145,6 +151,7 @@ static void stop(void) { recording_let_go(false); }
 
 static void announce_start(struct session *session, enum refusal refusal) {
     if (start_error) refusal = start_error == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED ? PROFILED : CUPTI_FAILED;
+    if (gpu_full) refusal = GPU_FULL;
     if (refusal) return refuse(session, refusal);
     session->started = true;
     report(STARTED, (struct status){clock_ns(CLOCK_REALTIME)});

@@ -49,6 +49,10 @@ _REFUSALS: dict[int, str] = {
     Refusal.NO_CUPTI: "it could not load CUPTI: name one that suits its CUDA with --cupti",
     Refusal.OLD_CUPTI: OLD_CUPTI,
     Refusal.PROFILED: "another profiler (torch.profiler, Nsight) holds CUPTI in it, and only one can",
+    Refusal.GPU_FULL: (
+        "it was left alone, because CUPTI would take GPU memory that it may need: "
+        "32 MiB must be free, and 6 MiB more for each earlier trace of it"
+    ),
     Refusal.CANCELLED: CANCELLED,
     **{code: f"it was left alone, because {why}. {cure}" for code, (why, cure) in _OBSTACLES.items()},
 }

@@ -57,12 +57,13 @@ class Refusal(IntEnum):
     OLD_CUPTI = 3
     PROFILED = 4
     CUPTI_FAILED = 5
-    CANNOT_HOLD = 6
-    THREAD_NEVER_OUT = 7
-    ALWAYS_CAPTURING = 8
-    GPU_NEVER_IDLE = 9
-    GPU_UNOBSERVABLE = 10
-    CANCELLED = 11
+    GPU_FULL = 6
+    CANNOT_HOLD = 7
+    THREAD_NEVER_OUT = 8
+    ALWAYS_CAPTURING = 9
+    GPU_NEVER_IDLE = 10
+    GPU_UNOBSERVABLE = 11
+    CANCELLED = 12
 
 
 class Ending(IntEnum):

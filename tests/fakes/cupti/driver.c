@@ -28,7 +28,7 @@ static __thread CUcontext current;
 static __thread CUstreamCaptureMode mode;
 static atomic_int captures;
 
-struct fake_gpu fake_gpu;
+struct fake_gpu fake_gpu = {.free_mib = 80000};
 static atomic_bool initialised;
 static atomic_uint correlation;
 
@@ -242,5 +242,6 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return *stream = (CU
 CUresult cuStreamDestroy(CUstream stream) { return 0; }
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { return count_capture((CUcontext)stream, 1); }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return count_capture((CUcontext)stream, -1); }
+CUresult cuMemGetInfo(size_t *free, size_t *total) { return *free = (size_t)fake_gpu.free_mib << 20, 0; }
 CUresult cuGraphDestroy(CUgraph graph) { return 0; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *wanted) { return mode = *wanted, 0; }

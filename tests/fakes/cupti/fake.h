@@ -20,7 +20,7 @@ extern struct fake_gpu {
     void (*_Atomic on_record)(const void *, size_t);
     atomic_bool subscribed, attached, whole_graphs, disabled, graph_ran_disabled;
     _Atomic(CUcontext) kernel_waits_in;
-    atomic_int finalized, polls, in_graph_call, markers;
+    atomic_int finalized, polls, in_graph_call, markers, free_mib;
     atomic_long graph_calls;
     /* A collective ends only when a thread of the program has served it, as with NCCL's proxy. */
     atomic_long collectives, collectives_served;

@@ -64,6 +64,7 @@ static void obey(const char *line) {
     ON("mark") fake_marker(strdup(text), 2, CUPTI_ACTIVITY_FLAG_MARKER_INSTANTANEOUS);
     ON("capture") fake_capture(number);
     ON("kernel-waits") fake_gpu.kernel_waits_in = number ? fake_context(number == 1) : NULL;
+    ON("free-memory") fake_gpu.free_mib = number;
     ON("stay-in-driver") pthread_create(&thread, NULL, stay_in_driver, NULL);
     ON("leave-driver") released = true;
     ON("sabotage") sabotage(text);

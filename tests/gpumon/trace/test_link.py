@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 
 import numpy as np
@@ -15,6 +16,7 @@ from gpumon.trace.options import DEFAULT_KINDS, KINDS, Options
 from gpumon.trace.session import Session
 from gpumon.trace.sink import Traced
 from gpumon.trace.store import TraceFile
+from tests.fakes.targets.build import ROOT
 from tests.fakes.targets.fixtures import query
 
 
@@ -113,3 +115,11 @@ def test_a_symbol_that_defeats_the_demangler_stays_as_it_is():
         assert demangler.name(symbol.encode()) == symbol
     assert demangler.name(b"_Z5afterv") == "after()"
     demangler.close()
+
+
+@pytest.mark.parametrize("enumeration", [wire.Refusal, wire.Ending, wire.Detachment])
+def test_the_numbers_are_those_of_the_agents_header(enumeration):
+    header = re.sub(r"/\*.*?\*/", "", (ROOT / "daemon/agent/wire.h").read_text())
+    names = re.findall(r"\w+", re.search(rf"enum {enumeration.__name__.lower()} {{(.*?)}}", header, re.S)[1])
+    theirs = {name: number for number, name in enumerate(names) if name != "ACCEPTED"}
+    assert {member.name: member.value for member in enumeration} == theirs

@@ -165,6 +165,14 @@ def test_a_driver_that_hides_its_captures_is_refused_unless_allowed(sanitized_pr
     assert target.do("counts")["markers"] == 0
 
 
+def test_traces_never_take_the_last_of_a_gpus_memory(sanitized_process, recorder):
+    target = sanitized_process("work 1", "free-memory 40")
+    assert_traced(target, recorder, times=2)
+    with pytest.raises(UnavailableError, match="GPU memory"):
+        recorder.record(target)
+    assert_as_it_was(target, finalized=2)
+
+
 @needs_root
 @pytest.mark.parametrize("command", ["dumpable 0", "fail-on 101"])
 def test_a_program_whose_threads_cannot_be_held_is_refused(cuda_process, recorder, command):
