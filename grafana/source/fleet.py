@@ -14,9 +14,13 @@ def gpu(name: str, matchers: str = "") -> str:
     return f"gpumon_gpu_{name}{{{NODES}{matchers and ','}{matchers}}}"
 
 
-def once(name: str) -> str:
-    """For sums and counts, in which a daemon that is scraped twice must count once."""
-    return f"max by ({EACH}) ({gpu(name)})"
+def per_node(name: str, total: str = "sum") -> str:
+    """A daemon that is scraped twice counts once. Doing this for each GPU would be much slower."""
+    return f"max by (instance) ({total} without (gpu, uuid) ({gpu(name)}))"
+
+
+def summed(name: str, total: str = "sum") -> str:
+    return f"sum({per_node(name, total)})"
 
 
 def compared(name: str) -> str:
@@ -58,7 +62,8 @@ def _stats() -> list[Panel]:
     return [
         stat("Nodes", "Nodes whose daemon answers.",
              count(f"group by (instance) (gpumon_build_info{{{NODES}}})")),
-        stat("GPUs", "Physical GPUs on those nodes. One under MIG counts once.", count(once("up"))),
+        stat("GPUs", "Physical GPUs on those nodes. One under MIG counts once.",
+             summed("up", "count") + " or vector(0)"),
         stat("Free GPUs", "Healthy GPUs that nobody uses or was given.", count(FREE)),
         stat("Unknown GPUs", "GPUs that may be free, but whose holders or readings are unknown.",
              count(UNKNOWN), alarm="yellow"),
@@ -71,9 +76,9 @@ def _stats() -> list[Panel]:
         stat("Utilization, all GPUs",
              "Mean share of time that any kernel ran. GPUs under MIG don't report it.",
              f"avg({gpu('utilization_ratio')})", RATIO).span(5),
-        stat("Memory used", "GPU memory allocated.", f"sum({once('memory_used_bytes')})", "bytes").span(5),
-        stat("Memory in all", "GPU memory installed.", f"sum({once('memory_total_bytes')})", "bytes").span(5),
-        stat("Power", "Drawn by the GPU boards, without their hosts.", f"sum({once('power_watts')})",
+        stat("Memory used", "GPU memory allocated.", summed("memory_used_bytes"), "bytes").span(5),
+        stat("Memory in all", "GPU memory installed.", summed("memory_total_bytes"), "bytes").span(5),
+        stat("Power", "Drawn by the GPU boards, without their hosts.", summed("power_watts"),
              "watt").span(5),
         stat("GPUs with SM activity", "Hopper and newer, without MIG. The means beside it cover these.",
              count(f"group by ({EACH}) ({compared('sm_active_ratio')})")).span(6),
@@ -98,15 +103,16 @@ def _graphs() -> list[Panel]:
                "Tensor": f"avg({compared('tensor_active_ratio')})"}, RATIO),
         graph("Capacity", "GPUs in all, those that have a holder, and the time at work as whole GPUs. "
               "GPUs under MIG don't report that time.",
-              {"All": f"count({once('up')})", "Held": count(HELD),
-               "Working": f"sum({once('utilization_ratio')})"}),
+              {"All": summed("up", "count"),
+               "Held": f"sum(max by (instance) (gpumon_held_gpus{{{NODES}}}))",
+               "Working": summed("utilization_ratio")}),
         graph("Trouble and waste", "GPUs with a problem, and GPUs with each sign of waste or misuse.",
               {"With a problem": count(f"group by ({EACH}) ({gpu('problem')})"),
                "{{flag}}": f"count by (flag) (group by ({EACH}, flag) ({gpu('flag')}))"}),
         graph("Power", "Drawn by the GPU boards, against the sum of their limits.",
-              {"Drawn": f"sum({once('power_watts')})", "Limit": f"sum({once('power_limit_watts')})"}, "watt"),
+              {"Drawn": summed("power_watts"), "Limit": summed("power_limit_watts")}, "watt"),
         graph("Memory", "GPU memory allocated, against what is installed.",
-              {"Used": f"sum({once('memory_used_bytes')})", "In all": f"sum({once('memory_total_bytes')})"},
+              {"Used": summed("memory_used_bytes"), "In all": summed("memory_total_bytes")},
               "bytes"),
         graph("Temperature", "The hottest chip, and the mean of all.",
               {"Hottest": f"max({heat})", "Mean": f"avg({heat})"}, "celsius"),
@@ -146,15 +152,15 @@ def _inventory() -> list[Panel]:
         table("Nodes", "A row for each node, the unhealthy first. A name leads to its node. SM activity "
               "is given only where every GPU in the utilization reports it.",
               ("instance",),
-              [by_node("GPUs", "count", once("up")),
+              [Column("GPUs", per_node("up", "count")),
                by_node("Unhealthy", "count", UNHEALTHY),
                by_node("Free", "count", FREE),
-               by_node("Unknown", "sum", f"({UNKNOWN}) or 0 * {once('up')}"),
+               Column("Unknown", f"count by (instance) ({UNKNOWN}) or 0 * {per_node('up')}"),
                by_node("Held idle", "count", IDLE),
                by_node("Utilization", "avg", gpu("utilization_ratio"), RATIO),
                Column("SM activity", f"avg by (instance) ({gpu('sm_active_ratio')}) {unless_mixed}", RATIO),
-               by_node("Memory used", "sum", once("memory_used_bytes"), "bytes"),
-               by_node("Power", "sum", once("power_watts"), "watt"),
+               Column("Memory used", per_node("memory_used_bytes"), "bytes"),
+               Column("Power", per_node("power_watts"), "watt"),
                by_node("Hottest", "max", gpu("temperature_celsius"), "celsius")],
               TO_NODE, sort="Unhealthy", height=12),
         table("Models", "Capacity by model.", ("model",),

@@ -144,6 +144,7 @@ def check_the_fleets_totals_are_right(fleet, scrape):
     settles(
         lambda: {title: result(prometheus, "fleet", title).get("") for title in FLEET_TOTALS}, FLEET_TOTALS
     )
+    settles(lambda: result(prometheus, "fleet", "Capacity", 1), {"": 4})
     problems = {
         "row-remap-pending 0 ailing degraded": 1,
         "gpu-lost 1 ailing failed": 1,

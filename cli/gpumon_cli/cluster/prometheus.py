@@ -37,11 +37,12 @@ _GPU = "instance, gpu, uuid"  # a lost GPU's index may have passed to another
 _OWNER = f"{_GPU}, user, namespace, exported_namespace"
 # Every node has this series, and it sorts after the others, so it comes only where those were not cut off.
 _WITNESS = "gpumon_sample_interval_seconds"
+_OR_WITNESS = f"|{_WITNESS}"
 
 
 def _witnessed(by: str, names: str, matchers: str = "") -> str:
     """For series whose absence is good news, which a partial answer can't be trusted to give."""
-    return f'group by (__name__, {by}) ({{__name__=~"{names}|{_WITNESS}",{matchers}@}})'
+    return f'group by (__name__, {by}) ({{__name__=~"{names}{_OR_WITNESS}",{matchers}@}})'
 
 
 # @ stands for the selector. Grouping by instance makes one node of a daemon that is scraped twice.
@@ -111,7 +112,11 @@ class Prometheus(Client):
 
         def ask() -> None:
             try:
-                reply.set_result(self._query(query))
+                # The witnesses are many, so they are asked for only after a partial answer.
+                samples, warnings = self._query(query.replace(_OR_WITNESS, ""))
+                reply.set_result(
+                    self._query(query) if warnings and _OR_WITNESS in query else (samples, warnings)
+                )
             except Exception as error:
                 reply.set_exception(error)
 

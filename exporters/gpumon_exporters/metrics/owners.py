@@ -3,7 +3,7 @@
 from gpumon.accounting.workloads import Workload, WorkloadTotals
 from gpumon.model import Allocation, Snapshot
 from gpumon.owners.flags import FLAGS
-from gpumon_exporters.metrics.family import Metric, Series, gpu_labels, per_gpu
+from gpumon_exporters.metrics.family import Metric, Series, gpu_labels, per_gpu, single
 
 _AMOUNTS = {
     "gpu_seconds": "GPU time that the workload held. Those who share a GPU hold equal parts of it.",
@@ -29,7 +29,15 @@ def _schedulers(snapshot: Snapshot) -> Series:
     return [((("scheduler", each.name), ("state", each.state)), 1) for each in snapshot.schedulers]
 
 
+def _held_gpus(snapshot: Snapshot) -> int:
+    return sum(
+        bool(gpu.allocations) or any(process.kinds != ("graphics",) for process in gpu.processes)
+        for gpu in snapshot.gpus
+    )
+
+
 ALLOCATION_METRICS = (
+    Metric("gpumon_held_gpus", "GPUs that have an allocation or a compute process.", "", single(_held_gpus)),
     Metric(
         "gpumon_scheduler_info",
         "A scheduler that runs the node. Its allocations are all known only in the state up.",
