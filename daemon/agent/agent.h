@@ -111,8 +111,9 @@ enum hold_status hold_status(void);
 bool hold_extend(int64_t ns);
 int64_t hold_age_ns(void);
 int64_t hold_patience_ns(void);
+void hold_limit_patience(int64_t ns);
 void hold_allow_for(int64_t wait_ns);
-void hold_release(void);
+int64_t hold_release(void);
 
 /* captures.c */
 const int32_t *find_capture_count(CUcontext context);
@@ -130,6 +131,7 @@ struct search {
     int64_t limit_ns;
     bool (*go_on)(void); /* asked every few milliseconds */
     void (*action)(void);
+    int64_t longest_queue_ns; /* the most that a thread is held for its kernels to end */
 };
 
 enum refusal at_safepoint(const struct search *search);

@@ -93,13 +93,13 @@ static enum refusal mark(struct context *context) {
     if (!hold_extend(hold_patience_ns())) return CANCELLED;
     context->capture_count = context->capture_count ?: find_capture_count(context->handle);
     if (!context->capture_count) return GPU_UNOBSERVABLE;
-    if (!context->marker && api.cuEventCreate(&context->marker, CU_EVENT_DISABLE_TIMING)) return GPU_UNOBSERVABLE;
+    if (!context->marker && api.cuEventCreate(&context->marker, CU_EVENT_DISABLE_TIMING)) return GPU_FULL;
     if (is_capturing(context)) return ALWAYS_CAPTURING;
     if (!hold_extend(hold_patience_ns())) return CANCELLED;
-    return api.cuCtxRecordEvent(context->handle, context->marker) ? GPU_UNOBSERVABLE : ACCEPTED;
+    return api.cuCtxRecordEvent(context->handle, context->marker) ? GPU_FULL : ACCEPTED;
 }
 
-/* Every thread must be held. CANCELLED means that the hold ran out. */
+/* Every thread must be held. CANCELLED means that the hold ran out, and GPU_FULL that a call failed. */
 enum refusal contexts_mark(void) {
     enum refusal obstacle = ACCEPTED;
     add_primary_contexts();

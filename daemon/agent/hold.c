@@ -22,7 +22,10 @@ int64_t hold_age_ns(void) {
 }
 
 /* How long a thread may be kept waiting for the GPU, or for another thread. */
-int64_t hold_patience_ns(void) { return BASE_PATIENCE_NS + hold.longest_wait_ns; }
+int64_t hold_patience_ns(void) { return BASE_PATIENCE_NS + MIN(hold.longest_wait_ns, hold.most_patience_ns); }
+
+/* Bounds what long waits can add to that. */
+void hold_limit_patience(int64_t ns) { hold.most_patience_ns = ns; }
 
 /* Notes how much longer a wait took once the threads had been let go. The next may be a little longer still. */
 void hold_allow_for(int64_t wait_ns) {
@@ -77,10 +80,12 @@ static void spawn(int (*function)(void *)) {
 static bool reap(void) {
     int status = -1;
     for (int64_t deadline = now() + RELEASE_WAIT_NS; hold.holder && now() < deadline;) nap(100 * US);
-    if (hold.holder) kill(child, SIGKILL);
+    if (child && hold.holder) kill(child, SIGKILL);
     while (child && waitpid(child, &status, __WALL) < 0 && errno == EINTR) continue;
     free(stack);
-    child = 0, stack = NULL;
+    hold.holder = 0;
+    child = 0;
+    stack = NULL;
     return !status;
 }
 
@@ -125,16 +130,19 @@ enum hold_status hold_status(void) {
     return objects_changed() ? HOLD_LOST : HOLD_COMPLETE;
 }
 
-void hold_release(void) {
+/* Returns for how long any thread was held. */
+int64_t hold_release(void) {
     hold.wish = NOBODY;
     reap();
-    hold.oldest_ns = 0;
+    int64_t paused_ns = hold.paused_ns + hold_age_ns();
+    hold.oldest_ns = hold.paused_ns = 0;
     if (tasks) closedir(tasks);
     tasks = NULL;
+    return paused_ns;
 }
 #else
 bool hold_prepare(void) { return false; }
 void hold_all(void) {}
 enum hold_status hold_status(void) { return HOLD_DENIED; }
-void hold_release(void) {}
+int64_t hold_release(void) { return 0; }
 #endif

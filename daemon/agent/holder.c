@@ -18,9 +18,6 @@
 #define GRACE_NS (5 * MS)
 #define FIRST_LEASE_NS (200 * MS)
 #define WATCHDOG_NS SECOND
-#define LONGEST_RESTARTED_MS 1000
-#define ERESTARTNOHAND 514
-#define SYS_EPOLL_PWAIT2 441
 
 static struct thread {
     pid_t tid;
@@ -32,6 +29,7 @@ static struct thread {
 } threads[MAX_THREADS];
 static size_t thread_count;
 static int watchdog;
+static bool out_of_patience;
 
 #define EACH_THREAD(thread) for (struct thread *thread = threads; thread < threads + thread_count; thread++)
 
@@ -124,19 +122,6 @@ static void interrupt(struct thread *thread) {
     else hold.denied = true;
 }
 
-/* A stop makes a few system calls fail with EINTR, which the program may not expect. They are made again, with
- * their whole timeout. That would make an event loop's timer late, so a long epoll is left for the loop to repeat. */
-static void hide_interruption(pid_t tid, struct user_regs_struct *registers) {
-    long number = registers->orig_rax;
-    bool epoll = number == SYS_epoll_wait || number == SYS_epoll_pwait;
-    struct timespec timeout = {0};
-    if (number < 0 || number == SYS_close || (long)registers->rax != -EINTR) return;
-    if (number == SYS_EPOLL_PWAIT2) peek(&timeout, registers->r10, sizeof timeout);
-    if (epoll ? (int)registers->r10 > LONGEST_RESTARTED_MS : timeout.tv_sec * 1000. > LONGEST_RESTARTED_MS) return;
-    registers->rax = -ERESTARTNOHAND;
-    SYSTEM_CALL(ptrace, PTRACE_SETREGS, tid, 0, registers);
-}
-
 static void resume(struct thread *thread, int state) {
     SYSTEM_CALL(ptrace, PTRACE_DETACH, thread->tid, 0, thread->signal);
     thread->state = state;
@@ -153,10 +138,11 @@ static void inspect(struct thread *thread) {
         return forget(thread);
     }
     thread->signal = stop.si_status >> 8 ? 0 : stop.si_status;
-    hide_interruption(thread->tid, &registers);
+    struct user_regs_struct changed = registers;
+    if (hide_interruption(&changed)) SYSTEM_CALL(ptrace, PTRACE_SETREGS, thread->tid, 0, &changed);
     if (!thread->wanted) return resume(thread, FREE);
     struct place place = locate((struct frame){registers.rip, registers.rsp, registers.rbp}, registers.orig_rax);
-    thread->calls_cuda |= place.where == IN_DRIVER;
+    thread->calls_cuda |= place.where == IN_DRIVER && !place.serves_kernels;
     if (place.where == OUTSIDE) {
         thread->state = HELD;
         thread->held_at_ns = now();
@@ -190,6 +176,7 @@ static bool advance(void) {
         if (thread->state == HELD && (!oldest || thread->held_at_ns < oldest)) oldest = thread->held_at_ns;
         settled &= thread->state == FREE ? !thread->wanted : thread->state >= HELD;
     }
+    if (hold.oldest_ns && !oldest) hold.paused_ns += hold_age_ns();
     hold.oldest_ns = oldest;
     return settled;
 }
@@ -217,17 +204,23 @@ static bool sweep(void) {
     }
 }
 
-/* Threads that call CUDA are kept waiting for the stragglers only so long. How much longer those then take shows
- * how long the program's waits really are. */
+/* Threads that call CUDA are kept waiting for the stragglers only so long, and only once. How much longer a
+ * straggler in the driver then takes shows how long the program's waits for its GPU really are. */
 static bool await_stragglers(void) {
     int64_t began = now(), gave_up = 0;
+    bool waits_for_gpu = false;
     for (release_bystanders(); !advance();) {
         if (!carry_on(MIN((now() - began) / 8 + 10 * US, MS))) return false;
         if (hold_age_ns() < hold_patience_ns()) continue;
-        EACH_THREAD(thread) if (thread->state == HELD) release(thread);
+        if (out_of_patience) return false;
+        EACH_THREAD(thread) {
+            if (thread->state == HELD) release(thread);
+            waits_for_gpu |= thread->wanted && thread->calls_cuda;
+        }
+        out_of_patience = true;
         gave_up = now();
     }
-    if (gave_up) hold_allow_for(now() - gave_up);
+    if (waits_for_gpu) hold_allow_for(now() - gave_up);
     return carry_on(0);
 }
 
@@ -250,6 +243,7 @@ int holder_probe(void *unused) {
 
 int holder_main(void *unused) {
     thread_count = 0;
+    out_of_patience = false;
     if (set_up()) serve();
     hold.expires_ns = 0;
     EACH_THREAD(thread) release(thread);

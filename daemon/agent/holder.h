@@ -23,7 +23,8 @@ extern struct hold {
     atomic_bool may_begin, denied;
     _Atomic int64_t expires_ns; /* 0 once the holder has begun to let go */
     _Atomic int64_t oldest_ns;  /* since when a thread has been held, or 0 */
-    _Atomic int64_t longest_wait_ns;
+    _Atomic int64_t paused_ns;  /* for how long any was held before that */
+    _Atomic int64_t longest_wait_ns, most_patience_ns;
 } hold;
 
 int holder_probe(void *unused); /* 0 if a holder would be allowed to work */
@@ -57,11 +58,17 @@ enum unwound unwind(struct frame *frame, const uint8_t *eh_frame_hdr);
 struct place {
     enum { OUTSIDE, IN_DRIVER, IN_LIBC, DRIVERS_OWN } where;
     uintptr_t return_slot; /* where its return address to the program lies, if a gate may take its place */
+    bool serves_kernels;   /* one of NCCL's own threads, which queued kernels may need */
 };
 
 void objects_list(void);
 bool objects_changed(void);
+bool is_libc(uintptr_t pc);
 struct place locate(struct frame frame, long system_call_number);
+
+/* restart.c: true if it has changed the registers. */
+struct user_regs_struct;
+bool hide_interruption(struct user_regs_struct *registers);
 
 /* gates.c */
 struct gate;

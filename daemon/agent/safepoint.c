@@ -16,8 +16,8 @@
  *                                    OBSERVING   a capture is open, or the hold has run out
  *                                    FAILED      the driver offers no marker
  *   DRAINING    those who call CUDA  CATCHING    the marker is reached
- *                                    OBSERVING   patience runs out. If the marker is then reached after all, the
- *                                                queue was merely long, and patience grows by that wait.
+ *               or, each third       OBSERVING   patience runs out. If the marker is then reached after all, the
+ *               time, everyone                   queue may merely be long, and patience grows by that wait.
  *
  * The search starts in OBSERVING. Every state goes to FAILED at the time limit, or when the caller gives up. */
 #include "agent.h"
@@ -28,7 +28,11 @@
 #define ACTION_NS (5 * SECOND)
 #define ATTEMPT_NS (60 * SECOND)
 #define LONGEST_REST_NS (600 * SECOND)
+#define SURVEY_EVERY_NS SECOND
+#define LONG_HOLD_NS (500 * MS)
+#define AT_ONCE_NS (20 * MS)
 #define MOST_DENIALS 3
+#define MOST_STRIKES 2
 
 enum state { OBSERVING, CATCHING, MARKING, DRAINING, REACHED, FAILED };
 
@@ -36,28 +40,41 @@ struct progress {
     const struct search *search;
     enum refusal obstacle;
     int64_t began_ns, entered_ns; /* the search, and its present state */
-    int64_t rest_until_ns, dwell_ns;
-    int denials;
-    bool overran; /* the marker outlasted our patience */
+    int64_t rest_until_ns, dwell_ns, surveyed_ns;
+    int64_t overrun_ns; /* how long a hold lasted that the marker outlasted, or 0 */
+    int denials, drains;
+    int strikes; /* against long holds, which stall a program whose kernels wait for its launches */
 };
 
 static enum state rest(struct progress *progress, enum refusal obstacle) {
-    int64_t held_ns = hold_age_ns(), age_ns = now() - progress->began_ns;
-    hold_release();
-    /* A search that goes on after its trace tries more and more rarely. */
-    progress->rest_until_ns = now() + MAX(2 * held_ns, age_ns > ATTEMPT_NS / 4 ? MIN(age_ns, LONGEST_REST_NS) : MS);
+    int64_t rest_ns = 2 * hold_release() + MS, age_ns = now() - progress->began_ns;
+    /* A search that goes on after its trace tries more and more rarely, and can afford a long hold each time. */
+    if (age_ns > ATTEMPT_NS / 4) rest_ns += MIN(age_ns, LONGEST_REST_NS), progress->strikes = 0;
+    progress->rest_until_ns = now() + rest_ns;
     progress->obstacle = obstacle == CANCELLED ? progress->obstacle : obstacle;
     return OBSERVING;
+}
+
+/* A marker that is reached as soon as the threads go on was waiting for them. */
+static void learn_from_overrun(struct progress *progress) {
+    int64_t wait_ns = now() - progress->entered_ns;
+    if (progress->overrun_ns > LONG_HOLD_NS) progress->strikes += wait_ns < AT_ONCE_NS ? MOST_STRIKES : 1;
+    hold_allow_for(wait_ns);
+    progress->overrun_ns = 0;
 }
 
 static enum state observing(struct progress *progress) {
     if (progress->search->needs != ANY_GPU) {
         if (!contexts_drained()) return progress->obstacle = GPU_NEVER_IDLE, OBSERVING;
-        if (progress->overran) hold_allow_for(now() - progress->entered_ns);
-        progress->overran = false;
+        if (progress->overrun_ns) learn_from_overrun(progress);
         if (contexts_capturing()) return progress->obstacle = ALWAYS_CAPTURING, OBSERVING;
     }
     if (now() < progress->rest_until_ns) return OBSERVING;
+    if (progress->search->needs != ANY_GPU && now() > progress->surveyed_ns + SURVEY_EVERY_NS) {
+        contexts_survey();
+        progress->surveyed_ns = now();
+    }
+    hold_limit_patience(progress->strikes < MOST_STRIKES ? progress->search->longest_queue_ns : 0);
     hold_all();
     return CATCHING;
 }
@@ -94,14 +111,15 @@ static enum state marking(struct progress *progress) {
     for (int64_t deadline = now() + progress->dwell_ns; now() < deadline; nap(POLL_NS))
         if (contexts_drained()) return act(progress);
     progress->obstacle = GPU_NEVER_IDLE;
-    hold_callers_only();
+    /* A thread that sleeps between its launches is not seen to call CUDA, and refills the queue if it is let go. */
+    if (++progress->drains % 3) hold_callers_only();
     return DRAINING;
 }
 
 static enum state draining(struct progress *progress) {
     if (hold_age_ns() > hold_patience_ns() || now() - progress->entered_ns > hold_patience_ns() ||
         !hold_extend(SECOND)) {
-        progress->overran = true;
+        progress->overrun_ns = MAX(hold_age_ns(), 1);
         return rest(progress, GPU_NEVER_IDLE);
     }
     if (!contexts_drained()) return DRAINING;
@@ -115,7 +133,6 @@ enum refusal at_safepoint(const struct search *search) {
     if (!hold_prepare()) return CANNOT_HOLD;
     /* In the default mode, a mere cuEventQuery would spoil another thread's capture. */
     api.cuThreadExchangeStreamCaptureMode(&(CUstreamCaptureMode){CU_STREAM_CAPTURE_MODE_RELAXED});
-    if (search->needs != ANY_GPU) contexts_survey();
     struct progress progress = {search, THREAD_NEVER_OUT, now(), now()};
     enum state state = OBSERVING;
     while (state < REACHED) {

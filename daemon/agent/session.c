@@ -11,6 +11,8 @@
 #define REQUEST_WAIT_NS (5 * SECOND)
 #define START_WAIT_NS (10 * SECOND)
 #define LONG_START_WAIT_NS (60 * SECOND)
+#define QUEUE_NS (3 * SECOND)
+#define LONG_QUEUE_NS (30 * SECOND)
 #define DETACH_WAIT_NS (5 * SECOND)
 #define DEBUGGER_WAIT_NS (30 * SECOND)
 #define SEND_WAIT_NS (20 * SECOND)
@@ -195,7 +197,8 @@ static bool regardless(void) { return reclaim_buffers(), tick(0), true; }
 static bool until_next_session(void) { return reclaim_buffers(), !busy && !exiting; }
 
 static struct search at_idle_gpu(void (*action)(void), int64_t limit_ns, bool (*go_on)(void)) {
-    return (struct search){current->request.allow_spinning ? IDLE_GPU_IF_KNOWN : IDLE_GPU, limit_ns, go_on, action};
+    if (current->request.allow_spinning) return (struct search){IDLE_GPU_IF_KNOWN, limit_ns, go_on, action, LONG_QUEUE_NS};
+    return (struct search){IDLE_GPU, limit_ns, go_on, action, QUEUE_NS};
 }
 
 static void start_after_delay(struct session *session) {
@@ -230,7 +233,7 @@ static enum detachment detach(struct session *session, enum refusal *obstacle) {
     if (finalizes) *obstacle = at_safepoint(&search);
     enum refusal left = *obstacle;
     if (!finalizes || left == GPU_UNOBSERVABLE) {
-        search = (struct search){ANY_GPU, DETACH_WAIT_NS, regardless, stop};
+        search = (struct search){ANY_GPU, DETACH_WAIT_NS, regardless, stop, QUEUE_NS};
         if ((left = at_safepoint(&search))) *obstacle = left;
     }
     if (!left) return finalized ? FINALIZED : LEFT_LOADED;
@@ -261,7 +264,10 @@ static void linger(void) {
     enum refusal obstacle;
     while ((obstacle = at_safepoint(&deferred)) == CANNOT_HOLD && until_next_session()) /* a debugger may leave */
         for (int64_t retry = now() + DEBUGGER_WAIT_NS; now() < retry && until_next_session();) nap(5 * TICK_MS * MS);
-    if (obstacle == GPU_UNOBSERVABLE) obstacle = at_safepoint(&(struct search){ANY_GPU, INT64_MAX, until_next_session, stop});
+    if (obstacle == GPU_UNOBSERVABLE) {
+        deferred.needs = ANY_GPU, deferred.action = stop;
+        obstacle = at_safepoint(&deferred);
+    }
     if (!obstacle) deferred.action = NULL;
     recording_release();
 }

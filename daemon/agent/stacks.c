@@ -14,6 +14,7 @@ static struct object {
     uintptr_t start, end;
     const uint8_t *eh_frame_hdr;
     enum owner owner;
+    bool runs_nccl_threads;
 } objects[MAX_OBJECTS];
 static size_t object_count;
 static unsigned long long loads_and_unloads;
@@ -55,6 +56,7 @@ static int add_object(struct dl_phdr_info *info, size_t size, void *unused) {
         object.end = MAX(object.end, address + segment->p_memsz);
     }
     object.owner = owner_of(&object, info->dlpi_name);
+    object.runs_nccl_threads = strstr(info->dlpi_name, "/libnccl") || strstr(info->dlpi_name, "/libstdc++");
     objects[object_count++] = object;
     loads_and_unloads = info->dlpi_adds + info->dlpi_subs;
     return object_count == MAX_OBJECTS;
@@ -79,6 +81,8 @@ static const struct object *object_at(uintptr_t pc) {
     return &generated_code;
 }
 
+bool is_libc(uintptr_t pc) { return object_at(pc)->owner == LIBC; }
+
 /* A thread that waits in libc holds none of its locks, unless the wait is malloc's or fork's. */
 static bool is_wait(long system_call_number) {
     static const long locked[] = {SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk, SYS_clone, SYS_clone3};
@@ -97,13 +101,14 @@ struct place locate(struct frame frame, long system_call_number) {
     if (gate_holds(frame.pc)) return (struct place){OUTSIDE};
     const struct object *object = object_at(frame.pc);
     bool in_libc = object->owner == LIBC && !is_wait(system_call_number);
-    bool in_driver = false, in_loader = false, program_is_outermost = false;
+    bool in_driver = false, has_lock = false, program_is_outermost = false, only_nccl = true;
     uintptr_t return_slot = 0, innermost_sp = frame.sp;
     enum unwound last = UNWOUND;
     for (int depth = 0; last == UNWOUND && depth < MAX_FRAMES; depth++) {
         enum owner owner = object->owner;
-        in_loader |= owner == LOADER;
+        has_lock |= owner == LOADER;
         program_is_outermost |= owner == PROGRAM;
+        only_nccl &= owner != PROGRAM || object->runs_nccl_threads;
         if (owner == DRIVER) in_driver = true, program_is_outermost = false, return_slot = 0;
         last = unwind(&frame, object->eh_frame_hdr);
         if (last != UNWOUND) break;
@@ -111,14 +116,17 @@ struct place locate(struct frame frame, long system_call_number) {
         /* Generated code may belong to a virtual machine that reads its own return addresses. */
         bool gate_fits = owner == DRIVER || (!program_is_outermost && !in_driver && allocates(frame.callee));
         if (gate_fits && object->eh_frame_hdr && object->owner == PROGRAM) return_slot = frame.pc_slot;
+        /* These keep their locks while they wait, or call the program. */
+        has_lock |= frame.callee == (uintptr_t)fork || frame.callee == (uintptr_t)dl_iterate_phdr;
         /* A function with no frame that the program called itself, such as memcpy, has no lock. */
         if (!depth && frame.pc_slot == innermost_sp && object->owner == PROGRAM) in_libc = false;
     }
+    /* What a signal handler interrupted is unknown, and may be the driver. */
+    if (last == SIGNAL_FRAME) return (struct place){IN_LIBC};
     if (in_driver && last == OUTERMOST && !program_is_outermost) return (struct place){DRIVERS_OWN};
-    if (in_driver) return (struct place){IN_DRIVER, return_slot};
-    /* What a signal handler interrupted is unknown, and so is the caller of libc where unwinding fails. */
-    bool unknown = last == SIGNAL_FRAME || !program_is_outermost;
-    if (in_libc || in_loader || unknown) return (struct place){IN_LIBC, in_loader ? 0 : return_slot};
+    if (in_driver) return (struct place){IN_DRIVER, return_slot, only_nccl && last == OUTERMOST};
+    bool caller_unknown = !program_is_outermost && last != OUTERMOST;
+    if (in_libc || has_lock || caller_unknown) return (struct place){IN_LIBC, has_lock ? 0 : return_slot};
     return (struct place){OUTSIDE};
 }
 #endif

@@ -3,6 +3,8 @@
 #include "holder.h"
 
 enum { RBP = 6, RSP = 7, RETURN_ADDRESS = 16 }; /* DWARF's numbers */
+enum { EXPRESSION = -1, IN_PLT = -2 };
+#define PLT_EXPRESSION "\x0b\x77\x08\x80\x00" /* its start: a stub pushes one word, 11 bytes into its 16 */
 #define USUAL_HEADER "\x01\x1b\x03\x3b" /* a sorted table of 32-bit offsets, as every linker writes it */
 
 struct saved {
@@ -139,7 +141,7 @@ static bool run(const uint8_t *at, const uint8_t *end, const struct cie *cie, ui
         case 0x0d: row->cfa_register = number; break;
         case 0x0e: row->cfa_offset = uleb(&at); break;
         case 0x13: row->cfa_offset = sleb(&at) * cie->data_factor; break;
-        case 0x0f: skip_block(&at), row->cfa_register = -1; break;
+        case 0x0f: row->cfa_register = memcmp(at, PLT_EXPRESSION, 5) ? EXPRESSION : IN_PLT, skip_block(&at); break;
         case 0x2e: uleb(&at); break;
         default: return false;
         }
@@ -165,6 +167,7 @@ enum unwound unwind(struct frame *frame, const uint8_t *eh_frame_hdr) {
     struct row row = cie.initial;
     if (!run(at, end, &cie, pc - function, &row)) return NO_RULE;
 
+    if (row.cfa_register == IN_PLT) row.cfa_register = RSP, row.cfa_offset = pc % 16 >= 11 ? 16 : 8;
     if (row.pc.how == UNDEFINED) return OUTERMOST;
     if (row.pc.how != ON_STACK || (row.cfa_register != RSP && row.cfa_register != RBP)) return NO_RULE;
     uintptr_t cfa = (row.cfa_register == RSP ? frame->sp : frame->bp) + row.cfa_offset;

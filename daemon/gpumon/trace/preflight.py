@@ -59,7 +59,7 @@ def preflight(pid: int, options: Options, caller: Caller | None = None, *, watch
             for entry in environment
         ):
             raise NotPermittedError(f"process {pid}: {OPTED_OUT}")
-        if problem := _unfit(target, status) or _profiled(target) or (not watched and _occupied(target)):
+        if problem := _unfit(target, status) or _occupied(target, watched):
             raise UnavailableError(f"process {pid} {problem}")
     libraries.agent_path()
     libraries.cupti_for(target, options)
@@ -116,19 +116,17 @@ def _unfit(target: Target, status: dict[str, str]) -> str | None:
     return None
 
 
-def _occupied(target: Target) -> str | None:
-    if "gpumon-agent" in target.threads.values():
+def _occupied(target: Target, watched: bool) -> str | None:
+    if "gpumon-agent" in target.threads.values() and not watched:
         return "is already being traced by gpumon: wait for that trace to end"
-    for tid in target.threads:
+    for tid, name in target.threads.items():
+        if watched and DRIVER_THREAD.fullmatch(name):  # the watch's helper may have it
+            continue
         with suppress(FileNotFoundError, ProcessLookupError):
             tracer = int(read_status(target.pid, f"task/{tid}/status")["TracerPid"])
             # An agent that has yet to finalize CUPTI holds threads at times, and gives way to a new trace.
             if tracer and read_text(tracer, "comm") != "gpumon-holder\n":
                 return f"is being debugged by process {tracer}: detach that first"
-    return None
-
-
-def _profiled(target: Target) -> str | None:
     for pattern, profiler in PROFILERS.items():
         if target.library(pattern):
             return f"is being profiled by {profiler}, and CUDA allows one profiler at a time"

@@ -1,9 +1,12 @@
 /* Threads that repeat one step until they are told to rest. */
 #include "target.h"
 
+#include <errno.h>
+#include <link.h>
+#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <errno.h>
+#include <sys/wait.h>
 
 #define MAX_WORKERS 64
 
@@ -75,6 +78,74 @@ static void await_timer(void) {
     if (epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, 600000) >= 0 || errno != EINTR) abort();
 }
 
+/* It is never seen in the driver, yet keeps the queue full. */
+static void pace(void) {
+    if (fake_gpu.busy_until < fake_now() + 300000000) fake_launch_long(50, 100000);
+    usleep(5000);
+}
+
+static void fork_child(void) {
+    pid_t child = fork();
+    if (!child) _exit(0);
+    waitpid(child, NULL, 0);
+    usleep(5000);
+}
+
+static int dawdle(struct dl_phdr_info *info, size_t size, void *unused) { return usleep(300), 0; }
+
+static void list_libraries(void) { dl_iterate_phdr(dawdle, NULL), usleep(1000); }
+
+static void in_handler(int number) {
+    for (int i = 0; i < 100; i++) {
+        void *volatile block = malloc(5000);
+        free(block);
+    }
+}
+
+/* Its signal handler interrupts the driver, and calls libc. */
+static void replay_under_signals(void) {
+    struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGUSR1, ._sigev_un._tid = gettid()};
+    timer_t timer;
+    signal(SIGUSR1, in_handler);
+    timer_create(CLOCK_MONOTONIC, &event, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){{0, 1000000}, {0, 1000000}}, NULL);
+    for (int i = 0; i < 20; i++) fake_launch_graph();
+    timer_delete(timer);
+}
+
+static void nothing(union sigval unused) {}
+
+/* glibc starts a thread for this that never runs the program's code. */
+static void keep_timer_thread(void) {
+    timer_t timer;
+    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_THREAD, .sigev_notify_function = nothing}, &timer);
+    timer_delete(timer);
+    usleep(5000);
+}
+
+#define PIECE_BYTES (1 << 20)
+
+static void *send_in_two_pieces(void *fd) {
+    static const char piece[PIECE_BYTES] = {[0] = 1, [PIECE_BYTES - 1] = 2};
+    for (int i = 0; i < 2; i++, usleep(30000))
+        if (write(*(int *)fd, piece, sizeof piece) != sizeof piece) HARM("a write was cut short");
+    return NULL;
+}
+
+/* The writer and the reader each block halfway, in turn. */
+static void transfer(void) {
+    static char whole[2 * PIECE_BYTES];
+    int pair[2];
+    pthread_t writer;
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    pthread_create(&writer, NULL, send_in_two_pieces, &pair[0]);
+    usleep(30000);
+    if (recv(pair[1], whole, sizeof whole, MSG_WAITALL) != sizeof whole) HARM("a receive was cut short");
+    if (whole[PIECE_BYTES - 1] != 2 || whole[PIECE_BYTES] != 1 || whole[sizeof whole - 1] != 2) HARM("data moved");
+    pthread_join(writer, NULL);
+    close(pair[0]), close(pair[1]);
+}
+
 static void *repeat(void *argument) {
     for (struct worker *worker = argument; working; worker->steps++) worker->step();
     return NULL;
@@ -87,7 +158,9 @@ void start_workers(const char *kind, long count) {
     } kinds[] = {
         {"work", work}, {"replay", replay}, {"build", build}, {"queue-deep", queue_deep}, {"wait-long", wait_long},
         {"collective", collective}, {"proxy", proxy}, {"allocate", allocate}, {"spawn", spawn},
-        {"epoll", epoll_briefly}, {"epoll-for-ever", epoll_for_ever}, {"receive", receive}, {"timer", await_timer}, {0},
+        {"epoll", epoll_briefly}, {"epoll-for-ever", epoll_for_ever}, {"receive", receive}, {"timer", await_timer},
+        {"pace", pace}, {"forks", fork_child}, {"list-libraries", list_libraries}, {"signals", replay_under_signals},
+        {"timer-thread", keep_timer_thread}, {"transfer", transfer}, {0},
     };
     int index = 0;
     while (strcmp(kinds[index].name ?: (abort(), ""), kind)) index++;

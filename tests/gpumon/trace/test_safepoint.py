@@ -40,6 +40,9 @@ def assert_traced(target, recorder, times=3):
         ["spawn 2", "work 1"],
         ["epoll 2", "epoll-for-ever 1", "receive 1", "timer 1", "replay 1"],
         ["allocate 3", "work 1"],
+        ["signals 1"],
+        ["timer-thread 1", "list-libraries 1", "replay 1"],
+        ["transfer 1", "work 1"],
         ["proxy 1", "collective 1"],
         ["name-thread pt_nccl_watchdg", "work 1"],
     ],
@@ -50,10 +53,12 @@ def test_a_busy_program_is_recorded_and_finalized(sanitized_process, recorder, c
 
 
 def test_no_thread_is_held_with_a_lock_of_glibcs_malloc(cuda_process, recorder):
-    assert_traced(cuda_process("allocate 4", "replay 1"), recorder, times=8)
+    assert_traced(cuda_process("allocate 3", "forks 1", "replay 1"), recorder, times=8)
 
 
-@pytest.mark.parametrize("commands", [["queue-deep 1"], ["wait-long 1", "replay 1"]], ids=", ".join)
+@pytest.mark.parametrize(
+    "commands", [["queue-deep 1"], ["pace 1"], ["wait-long 1", "replay 1"]], ids=", ".join
+)
 def test_a_program_whose_gpu_is_far_behind_is_waited_for(sanitized_process, recorder, commands):
     target = sanitized_process(*commands)
     assert recorder.record(target).records

@@ -20,8 +20,8 @@ NEEDED = {
     "newfstatat": 262, "set_robust_list": 273, "pipe2": 293, "prlimit64": 302, "getrandom": 318,
     "memfd_create": 319, "rseq": 334, "clone3": 435,
     # The agent's holder makes these.
-    "wait4": 61, "kill": 62, "ptrace": 101, "setpgid": 109, "timer_create": 222, "timer_settime": 223,
-    "tgkill": 234, "waitid": 247, "process_vm_readv": 310,
+    "getsockopt": 55, "wait4": 61, "kill": 62, "ptrace": 101, "setpgid": 109, "timer_create": 222,
+    "timer_settime": 223, "tgkill": 234, "waitid": 247, "process_vm_readv": 310,
 }
 # fmt: on
 _AUDIT_ARCH_X86_64 = 0xC000003E

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 #include <cuda.h>
+#include <sched.h>
 #include <thread>
 
 #define CHECK(call) \
@@ -111,6 +112,18 @@ cudaStream_t green_stream() {
     return stream;
 }
 
+// Threads that contend for the driver's lock run at a speed that depends on which cores they share.
+void take_a_core() {
+    static std::atomic<int> taken;
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    int core = -1;
+    for (int skip = taken++ % CPU_COUNT(&cores); !CPU_ISSET(++core, &cores) || skip--;) continue;
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    if (!getenv("NOPIN")) sched_setaffinity(0, sizeof cores, &cores);
+}
+
 double steps_per_second;
 
 void measure_speed(double seconds) {
@@ -149,7 +162,7 @@ void obey(const char *line) {
         c.replay(graph, BURST);
     });
     ON("replay-tiny") while (number--) for_ever([](Counter &c) {
-        thread_local cudaGraphExec_t graph = captured_burst(c, 1);
+        thread_local cudaGraphExec_t graph = (take_a_core(), captured_burst(c, 1));
         for (int i = 0; i < BURST; i++) CHECK(cudaGraphLaunch(graph, c.stream));
         c.expect(1);
     });
