@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
 import pytest
 
 from tests.fakes.targets.build import fresh_agent
-from tests.fakes.targets.fixtures import query
+from tests.fakes.targets.fixtures import Program, query, until
+from tests.gpu.trace.workloads import command_for
 
 pytestmark = pytest.mark.gpu
 
@@ -61,3 +63,18 @@ def test_a_launched_program_has_its_graphs_recorded_whole(tmp_path, native):
     subprocess.run([*trace, native, "begin-capture", "add 50", "end-capture 50"], input=b"", check=True)
     assert query(path, "SELECT count(*) FROM graphs") == [(1,)]
     assert query(path, "SELECT count(*) FROM kernels WHERE graph") == [(0,)]
+
+
+@pytest.mark.parametrize("name", ["tiny-nccl", "native replay 3", "native build 2"])
+def test_a_launched_program_is_finalized_after_its_window(tmp_path, native, name):
+    fresh_agent()
+    path, seconds = tmp_path / "run.gpumon", "2" if name.startswith("native") else "8"
+    trace = [sys.executable, "-m", "gpumon_cli", "trace", "-o", path, "--quiet", "-d", seconds, "--"]
+    with closing(Program([*trace, *command_for(name, native)])) as run:
+        run.answer()
+        until(lambda: query(path, "SELECT end_ns FROM processes WHERE end_ns"))
+        assert run.do("speed 0.3")["wrong"] == 0
+        run.process.stdin.close()
+        assert run.process.wait(60) == 0
+    assert query(path, "SELECT cut_short, note FROM processes") == [(None, None)]
+    assert query(path, "SELECT count(*) > 100 FROM kernels") == [(1,)]

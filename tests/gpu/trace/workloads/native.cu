@@ -121,7 +121,7 @@ void take_a_core() {
     for (int skip = taken++ % CPU_COUNT(&cores); !CPU_ISSET(++core, &cores) || skip--;) continue;
     CPU_ZERO(&cores);
     CPU_SET(core, &cores);
-    if (!getenv("NOPIN")) sched_setaffinity(0, sizeof cores, &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
 }
 
 double steps_per_second;
