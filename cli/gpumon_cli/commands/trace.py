@@ -26,7 +26,7 @@ _EXAMPLES = """examples:
   gpumon trace -p 4242 4243 -d 10 --record +api,sync -o step.gpumon
   gpumon trace --delay 60 -d 5 -- torchrun --nproc-per-node 8 train.py
 
-Attaching loads a library into the process. Read docs/tracing.md before you trace a job that matters."""
+Attaching loads a library into the process, and pauses it for a moment at each end: see docs/tracing.md."""
 
 
 def parser() -> Parser:

@@ -10,7 +10,6 @@ KINDS = ("kernels", "copies", "memsets", "graphs", "api", "sync", "nvtx")
 DEFAULT_KINDS = frozenset({"kernels", "copies", "memsets"})
 FINALIZE_CHOICES = ("auto", "try", "never")  # in the order of `enum finalize`
 
-# CUPTI before 13.4 leaks inside the target for as long as one window lasts.
 MAX_ATTACHED_SECONDS = 3600
 MAX_SECONDS = 365 * 86400
 WHOLE_GRAPHS_TOO_LATE = (
