@@ -20,7 +20,7 @@ def defaults(folder, monkeypatch):
 
 def unix_paths(chosen):
     with ExitStack() as cleanup:
-        _, *unix = open_sockets(Settings(Address("127.0.0.1", 0), chosen), cleanup)
+        _, *unix = open_sockets(Settings(Address("127.0.0.1", 0), socket=chosen), cleanup)
         return [each.getsockname() for each in unix]
 
 

@@ -48,11 +48,11 @@ def test_a_damaged_note_hides_its_own_trace_and_deletes_nothing(shelf, note, cap
 
 def test_a_full_shelf_or_disk_refuses_before_anything_starts(shelf, monkeypatch):
     with pytest.raises(LimitError, match="limit of 1 MiB: delete some"):
-        reopened(shelf, MIB).start([os.getpid()], Options(), ADMIN, make_way=list)
+        reopened(shelf, MIB).start([os.getpid()], Options(), ADMIN, watches=None)
     usage = shutil.disk_usage(shelf.folder)._replace(free=MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(LimitError, match=r"disk .* is full"):
-        reopened(shelf).start([os.getpid()], Options(), ADMIN, make_way=list)
+        reopened(shelf).start([os.getpid()], Options(), ADMIN, watches=None)
 
 
 def test_what_a_killed_recorder_left_in_its_log_is_in_the_file_served(shelf, tmp_path):
