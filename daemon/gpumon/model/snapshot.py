@@ -35,9 +35,6 @@ class Process(NamedTuple):
     decoder_utilization_ratio: Annotated[float | None, "Its use of the video decoders."] = None
     name: Annotated[str | None, "The program, without arguments; null if the PID is unresolved."] = None
     start_timestamp_seconds: Annotated[float | None, "When it began, by the clock at first sight."] = None
-    start_uptime_seconds: Annotated[
-        float | None, "When it began, after boot. With the PID, this identifies it. Linux only."
-    ] = None
     cpu_seconds_total: Annotated[float | None, "CPU time that it has used."] = None
     cpu_cores: Annotated[float | None, "CPU cores that it keeps busy; at first sight, its life's mean."] = (
         None
@@ -49,6 +46,9 @@ class Process(NamedTuple):
     pod: str | None = None
     namespace: str | None = None
     slurm_job: str | None = None
+    start_uptime_seconds: Annotated[
+        float | None, "When it began, after boot. With the PID, this identifies it. Linux only."
+    ] = None
 
     @property
     def identity(self) -> tuple[int, float | None]:

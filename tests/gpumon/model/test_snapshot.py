@@ -1,7 +1,7 @@
 import pytest
 
 from gpumon.errors import NotFoundError
-from gpumon.model import Driver, Gpu, Snapshot
+from gpumon.model import Driver, Gpu, MigInstance, Process, Snapshot
 
 NODE = Snapshot(
     0,
@@ -41,3 +41,22 @@ def test_gpus_may_be_chosen_by_integers_and_a_string_is_one_name():
     assert NODE.select(1) == NODE.select("1") == NODE.select(["1"])
     with pytest.raises(NotFoundError, match="no GPU '01'"):
         NODE.select("01")
+
+
+FIRST_RELEASE = {
+    Snapshot: "timestamp_seconds host driver gpus health demo",
+    Driver: "state error version cuda_version",
+    Gpu: "index uuid readings state error last_sample_timestamp_seconds absent processes mig xids health "
+    "allocations flags",
+    MigInstance: "gpu_instance compute_instance uuid profile readings",
+    Process: "pid gpu kinds gpu_instance compute_instance memory_used_bytes utilization_ratio "
+    "memory_utilization_ratio encoder_utilization_ratio decoder_utilization_ratio name "
+    "start_timestamp_seconds cpu_seconds_total cpu_cores resident_memory_bytes uid user container pod "
+    "namespace slurm_job",
+}
+
+
+@pytest.mark.parametrize("record", FIRST_RELEASE)
+def test_a_public_records_new_fields_come_last(record):
+    released = tuple(FIRST_RELEASE[record].split())
+    assert record._fields[: len(released)] == released

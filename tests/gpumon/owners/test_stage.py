@@ -18,6 +18,10 @@ def look(host, *gpus):
     return Owners(host.paths, patience=30, idle_seconds=0)(snapshot(*gpus or [gpu(Process(7, 0))]))
 
 
+def owner_of(process):
+    return process.user, process.container, process.pod, process.namespace, process.slurm_job
+
+
 @pytest.mark.parametrize(
     ("file", "content", "name"),
     [
@@ -61,12 +65,12 @@ def test_a_users_own_cgroup_cannot_take_the_name_of_anothers_container(host):
 
 def test_a_pod_is_named_by_its_log_folder(host):
     host.pod_process(7, "train-0")
-    assert look(host).processes[0][-5:] == ("alice", "main", "train-0", "ml", None)
+    assert owner_of(look(host).processes[0]) == ("alice", "main", "train-0", "ml", None)
 
 
 def test_ids_stand_in_for_unknown_names(host):
     host.process(7, uid=4321, cgroup=f"/kubepods/pod{POD_UID}/{ID}")
-    assert look(host).processes[0][-5:] == ("4321", ID[:12], POD_UID, None, None)
+    assert owner_of(look(host).processes[0]) == ("4321", ID[:12], POD_UID, None, None)
 
 
 def test_the_environment_never_names_an_owner(host):
@@ -111,7 +115,7 @@ def test_a_new_name_is_waited_for_while_an_old_one_is_being_refreshed():
 
 
 @pytest.mark.parametrize(
-    "job", [f"{SCOPE}/job_42/step_batch/user/task_0", "/freezer/slurm/uid_1000/job_42/step_0"]
+    "job", [f"{SCOPE}/job_42/step_batch/user/task_0", "/freezer/slurm/uid_1000/job_42/step_batch"]
 )
 def test_slurm_numbers_gpus_by_device_file_and_an_unused_one_is_flagged(host, job):
     host.process(7, ["bash"], cgroup=job, SLURM_JOB_ID=42, SLURM_JOB_GPUS=1, CUDA_VISIBLE_DEVICES=0)
