@@ -26,6 +26,7 @@ _TREES = (
 )
 _SLURMD = ("system.slice/slurmd.service", "systemd/system.slice/slurmd.service")
 _STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
+_SCRIPT_STEPS = {"step_batch", "step_interactive"}
 _SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
 _LAUNCH_SECONDS = 10.0  # for which a new step is read again, because its tasks start one by one
 _RECHECK_SECONDS = 10.0
@@ -45,10 +46,16 @@ class _Job:
         self.number = number
         self.uid: int | None = None  # until one of its tasks has been read
         self.devices: dict[str, None] = {}
+        self.gpus_on_first_node = 0  # known only on its other nodes
         self.shares_gpus = self.forbidden = False
         self.steps: set[str] = set()
         self.changed_at = self.read_at = 0.0
         self.occupied = ""  # one of its cgroups that had a process
+
+    @property
+    def is_unclear(self) -> bool:
+        """Nodes are most often given equal shares, so one with fewer GPUs in its steps may hold more."""
+        return self.uid is None or len(self.devices) < self.gpus_on_first_node
 
 
 class Slurm:
@@ -84,7 +91,7 @@ class Slurm:
             "slurm",
             asked,
             tuple((each, Allocation(slurm_job=job.number)) for job in jobs for each in job.devices),
-            tuple(Allocation(slurm_job=job.number) for job in jobs if job.uid is None),
+            tuple(Allocation(slurm_job=job.number) for job in jobs if job.is_unclear),
             {name: job.number for name, job in self._jobs.items()},
             {job.number: job.uid for job in jobs if job.uid is not None},
             frozenset(job.number for job in jobs if job.shares_gpus),
@@ -134,15 +141,22 @@ class Slurm:
         for path, _, _ in os.walk(folder):
             if pids := _members(path):
                 job.occupied = path
-                self._read_task(job, pids)
+                self._read_task(job, pids, adopted="/step_extern" in path)
         return bool(job.occupied)
 
-    def _read_task(self, job: _Job, pids: list[int]) -> None:
-        """Its oldest process is the one that Slurm started, but setting a title blanks an environment."""
+    def _read_task(self, job: _Job, pids: list[int], *, adopted: bool) -> None:
+        """Its oldest process is the one that Slurm started, but setting a title blanks an environment.
+
+        Slurm did not start an `adopted` process, such as a login by ssh, so it may name no GPU.
+        """
         for uid, environment in self._environments(job, pids):
-            if "SLURM_JOB_ID" in environment:
+            # Slurm sets the job's list only for its script. Tasks on other nodes inherit the first node's.
+            if not job.steps & _SCRIPT_STEPS and (inherited := environment.pop("SLURM_JOB_GPUS", "")):
+                job.gpus_on_first_node = inherited.count(",") + 1
+            devices = _devices(environment)
+            if "SLURM_JOB_ID" in environment and (devices or not adopted):
                 job.uid, self._has_read = job.uid or uid, True
-                job.devices |= dict.fromkeys(_devices(environment))
+                job.devices |= dict.fromkeys(devices)
                 job.shares_gpus |= any(name in environment for name in _SHARING)
                 return
 

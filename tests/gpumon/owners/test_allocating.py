@@ -113,6 +113,30 @@ def test_a_settled_job_is_seen_to_start_a_step_and_to_end_at_once(host, monkeypa
     assert holders(owners(idle)) == [[], []]
 
 
+def test_a_job_on_two_nodes_is_not_billed_here_for_the_numbers_of_its_first_nodes_gpus(host):
+    cgroup = f"{SLURM_SCOPE}/job_42/step_0/user/task_0"
+    host.process(7, cgroup=cgroup, SLURM_JOB_ID=42, SLURM_JOB_GPUS=0, SLURM_STEP_GPUS=1)
+    seen = look(host)
+    assert holders(seen) == [[], ["42"]]
+    assert doubts(seen) == (["up"], [None, None])
+
+
+def test_a_step_with_fewer_gpus_than_the_jobs_first_node_does_not_make_the_rest_free(host):
+    def step(number):
+        cgroup = f"{SLURM_SCOPE}/job_42/step_{number}/user/task_0"
+        host.process(7 + number, cgroup=cgroup, SLURM_JOB_ID=42, SLURM_JOB_GPUS="2,3", SLURM_STEP_GPUS=number)
+        seen = look(host)
+        return holders(seen), doubts(seen)
+
+    assert step(0) == ([["42"], []], (["partial"], ["unsupported"] * 2))
+    assert step(1) == ([["42"], ["42"]], (["up"], [None, None]))
+
+
+def test_a_login_that_a_job_has_adopted_does_not_make_its_gpus_free(host):
+    host.process(7, ["bash"], cgroup=f"{SLURM_SCOPE}/job_42/step_extern/user/task_special", SLURM_JOB_ID=42)
+    assert doubts(look(host)) == (["partial"], ["unsupported"] * 2)
+
+
 def test_without_a_scheduler_nothing_is_in_doubt(host):
     assert doubts(look(host, socket=str(host.root / "absent.sock"))) == ([], [None, None])
 
