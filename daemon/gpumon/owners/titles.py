@@ -7,7 +7,7 @@ UNNAMED = "unnamed"
 
 # `::` joins the parts of one name, as in `VLLM::Worker_TP0`, unless the part is the key of a value.
 _WORD = r"(?:(?!--)[^\s\0:=,;|&?#@({\[])+"
-_FOLDERS = r"\.{0,2}/(?:[^\s\0:=,?/]*/)*"  # a home folder may be named ada@example.org
+_FOLDERS = r"\.{0,2}/(?:[^\s\0:=,;|&?#({\[/]*/)*"  # a home folder may be named ada@example.org
 _PROGRAM = re.compile(rf"[\s({{\[]*(?!-)((?:{_FOLDERS})?{_WORD}(?:::(?>{_WORD})(?!=))*)")
 _LONGEST_PATH = 4096
 

@@ -28,6 +28,8 @@ CUT = {
     "ray::Trainer.train(pw='hunter2')": "ray::Trainer.train",
     "VLLM::key=hunter2": "VLLM",
     "/usr/bin/python /data/hunter2": "python",
+    "/opt/serve(keys/hunter2)": "serve",
+    "./serve;keys/hunter2": "serve",
     "worker/hunter2": "worker",
     "https://ada:hunter2@host": "https",
     "train--hunter2": "train",
