@@ -105,6 +105,7 @@ def rewrite(path: Path) -> None:
     def fill(draft: sqlite3.Connection) -> None:
         with closing(_connect_to_read(path)) as source:
             source.backup(draft)
+        draft.execute("PRAGMA journal_mode = OFF")  # the copy has the file's mode, whose log doubles its size
         migrate(draft)
 
     path = Path(os.path.realpath(path))

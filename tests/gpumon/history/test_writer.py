@@ -214,6 +214,17 @@ def test_a_migration_with_no_room_leaves_the_file_whole_and_is_made_later(small_
     assert held(path) == 10 * HOUR + 1
 
 
+def test_a_migration_needs_room_for_little_more_than_one_copy(small_disk, told):
+    path = write_version_1(small_disk / schema.FILE_NAME, hours(time.time(), 3600))
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA journal_mode = WAL")  # as a daemon leaves it
+    assert 2.5 < 2**20 / path.stat().st_size < 3
+    writer = Writer(small_disk, Limits(), told.append)
+    writer.start(list)
+    writer.close()
+    assert (told, held(path)) == ([], 3600 * HOUR)
+
+
 def test_a_replacement_that_was_cut_short_is_finished(start, path):
     write_once(start)
     path.rename(f"{path}.new")
