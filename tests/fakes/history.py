@@ -1,9 +1,10 @@
-"""History files as the first release wrote them, and ways to damage one."""
+"""History files as the first release wrote them, and ways to read and to damage one."""
 
 import sqlite3
 from contextlib import closing
 
 from gpumon.history import schema
+from gpumon.history.series import stream_history
 
 HOUR, DAY = 3600, 86400
 
@@ -30,6 +31,11 @@ def hours(end, count, user="alice", held=HOUR):
     """Rows for the whole hours that lead up to `end`."""
     last = int(end) // HOUR
     return [(hour * HOUR, user, held, held) for hour in range(last - count, last)]
+
+
+def read_history(db, *args, **options):
+    history, gpus = stream_history(db, *args, **options)
+    return history._replace(gpus=tuple(gpus))
 
 
 def pages_of(path, table):

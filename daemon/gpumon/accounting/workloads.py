@@ -51,10 +51,6 @@ class WorkloadTotals:
         self._resuming: Sequence[Carried] = ()
 
     @property
-    def totals(self) -> dict[Workload, Amounts]:
-        return {workload: counter.amounts for workload, counter in self._counters.items()}
-
-    @property
     def published(self) -> dict[Workload, Amounts]:
         until, zero = self._seen_at_zero_until, Amounts()
         return {key: amounts if born <= until else zero for key, (amounts, born) in self._counters.items()}

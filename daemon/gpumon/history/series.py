@@ -54,18 +54,6 @@ class History(NamedTuple):
     ] = ()
 
 
-def read_history(
-    db: sqlite3.Connection,
-    since: float,
-    until: float,
-    step: float | None = None,
-    gpu: str | None = None,
-    now: Moment | None = None,
-) -> History:
-    history, gpus = stream_history(db, since, until, step, gpu, now)
-    return history._replace(gpus=tuple(gpus))
-
-
 def stream_history(
     db: sqlite3.Connection,
     since: float,

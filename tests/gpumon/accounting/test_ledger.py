@@ -99,6 +99,6 @@ def test_an_ended_workload_lingers_and_then_goes():
     entries[Owner("a", "one")].gpu_seconds = entries[Owner("a", "two")].gpu_seconds = 1
     workloads.add(entries, 0)
     workloads.add(Entries(), LINGER_SECONDS - 1)
-    assert [(key.user, amounts.gpu_seconds) for key, amounts in workloads.totals.items()] == [("a", 2)]
+    assert [(each.workload.user, each.amounts.gpu_seconds) for each in workloads.carried()] == [("a", 2)]
     workloads.add(Entries(), LINGER_SECONDS + 1)
-    assert not workloads.totals
+    assert not workloads.published

@@ -96,4 +96,4 @@ def test_damaged_counters_are_reported_and_start_from_zero(content, tmp_path, ca
     workloads = WorkloadTotals()
     carry_over.restore(workloads, tmp_path)
     workloads.add(Entries(), 0)
-    assert (workloads.totals, "start from zero" in caplog.text) == ({}, True)
+    assert (workloads.carried(), "start from zero" in caplog.text) == ([], True)

@@ -14,10 +14,10 @@ from gpumon.history import schema
 from gpumon.history.batches import Batch, recent_events, sample_of, store
 from gpumon.history.files import open_to_read, open_to_write
 from gpumon.history.recorder import Recorder
-from gpumon.history.series import read_history
 from gpumon.history.upkeep import Limits, tidy
 from gpumon.history.usage import KEYS, read_usage
 from gpumon.model import Allocation, Process
+from tests.fakes.history import read_history
 from tests.fakes.host import gpu, instance, snapshot
 
 START = 1_800_000_000

@@ -10,9 +10,8 @@ from gpumon.accounting.shares import Owner
 from gpumon.history.batches import Batch, store
 from gpumon.history.eras import Moment
 from gpumon.history.files import DamagedError, open_to_read, open_to_write, repair
-from gpumon.history.series import read_history
 from gpumon.history.usage import read_usage
-from tests.fakes.history import HOUR, hours, pages_of, write_version_1, zero
+from tests.fakes.history import HOUR, hours, pages_of, read_history, write_version_1, zero
 
 NOW = Moment(1_800_000_000)
 ROWS = sorted(hours(NOW.time, 300, "alice") + hours(NOW.time, 300, "bob"))
