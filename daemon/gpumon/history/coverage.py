@@ -3,7 +3,7 @@
 import heapq
 import math
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple
 
 from gpumon.history.eras import Moment, corrections, read_eras
@@ -64,6 +64,11 @@ class Range:
                     weights += [(era, step, start, start + 1, share)] if share else []
                 weights.append((era, step, since, until - until % step if until < math.inf else until, 1.0))
         self._table("weights (era INTEGER, step INTEGER, since REAL, until REAL, weight REAL)", weights)
+
+    def keep(self, name: str, query: str, parameters: Mapping[str, float] | None = None) -> None:
+        """Makes `temp.NAME` from a query over the range, so that its rows need not all be in memory."""
+        self._db.execute(f"DROP TABLE IF EXISTS temp.{name}")
+        self._db.execute(f"CREATE TEMP TABLE {name} AS {query}", parameters or {})
 
     def coverage(self, series: Sequence[str]) -> Coverage:
         """The longest gaps are given, in order of time."""

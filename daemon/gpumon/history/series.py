@@ -74,7 +74,8 @@ def stream_history(
         found = [row for row in found if gpu.strip().upper() in (str(row[1]), row[2].upper())]
         if not found:
             raise NotFoundError(f"history has no GPU {gpu!r}")
-    gaps = tuple(Range(db, since, until, now).losses(["readings"])[-MOST_GAPS:])
+    span = Range(db, since, until, now)
+    gaps = tuple(span.losses(["readings"])[-MOST_GAPS:])
     # A row counts if any of it lies in the range. A correction moves it by whole steps of its own.
     query = f"""
         SELECT gpu, (time + CAST(round(1.0 * shift / step) AS INTEGER) * step) / :step * :step AS start,
@@ -83,8 +84,7 @@ def stream_history(
         WHERE {ANY_STEP} AND time > since - {STEPS[-1]} AND time + step > since AND time < until
             AND gpu IN ({", ".join(str(row[0]) for row in found)})
         GROUP BY gpu, start"""
-    db.execute("DROP TABLE IF EXISTS temp.points")
-    db.execute(f"CREATE TEMP TABLE points AS {query}", {"step": step})
+    span.keep("points", query, {"step": step})
 
     def points(key: int) -> tuple[Point, ...]:
         rows = db.execute("SELECT * FROM points WHERE gpu = ? ORDER BY start", (key,))

@@ -99,7 +99,7 @@ def stream_usage(
     covered, gaps, more_gaps = span.coverage(
         ["owner_usage", "process_usage"] if by == "process" else ["owner_usage"]
     )
-    _keep(db, "used", _amounts("owner_usage", "owner"))
+    span.keep("used", _amounts("owner_usage", "owner"))
     unheld, total = (
         _row(db.execute(f"SELECT {'NULL, ' * 9} {MERGED_AMOUNTS} FROM used {where}").fetchone())
         for where in ("WHERE owner IS NULL", "")
@@ -107,7 +107,8 @@ def stream_usage(
     if total.unknown_seconds and _known(total) - _known(unheld) <= _NO_TIME:
         total = total._replace(wasted_seconds=None)
     step = db.execute("SELECT max(step) FROM used").fetchone()[0]
-    count = _keep(db, "found", _BY_PROCESS if by == "process" else _by_owner(KEYS[by]))
+    span.keep("found", _BY_PROCESS if by == "process" else _by_owner(KEYS[by]))
+    (count,) = db.execute("SELECT count(*) FROM found").fetchone()
     usage = Usage(
         since,
         until,
@@ -122,13 +123,6 @@ def stream_usage(
         gaps_left_out=more_gaps,
     )
     return usage, map(_row, islice(db.execute(f"SELECT * FROM found {_WORST_FIRST}"), limit))
-
-
-def _keep(db: sqlite3.Connection, name: str, query: str) -> int:
-    """Gives the count of rows."""
-    db.execute(f"DROP TABLE IF EXISTS temp.{name}")
-    db.execute(f"CREATE TEMP TABLE {name} AS {query}")
-    return int(db.execute(f"SELECT count(*) FROM {name}").fetchone()[0])
 
 
 def _amounts(table: str, key: str) -> str:
