@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import fields
 from pathlib import Path
 
 from gpumon.accounting.ledger import Amounts
@@ -10,14 +11,7 @@ from gpumon.draft import write_whole
 from gpumon.errors import GpumonError
 
 FILE_NAME = "counters.json"
-_AMOUNTS = (
-    "gpu_seconds",
-    "busy_seconds",
-    "idle_seconds",
-    "wasted_seconds",
-    "unknown_seconds",
-    "energy_joules",
-)
+_AMOUNTS = [each.name for each in fields(Amounts) if each.name != "peak_memory_bytes"]  # which is no counter
 
 log = logging.getLogger("gpumon")
 
