@@ -62,8 +62,7 @@ def _notes(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         yield "The driver lists no GPU.", "yellow"
     for problem in snapshot.health.problems if snapshot.health else ():
         yield f"{problem.reason} {problem.action}", STATUS_STYLES[problem.status]
-    if any("allocations" in gpu.absent for gpu in snapshot.gpus):
-        yield from ((each.error, "yellow") for each in snapshot.schedulers if each.error)
+    yield from ((warning, "yellow") for warning in snapshot.allocation_warnings)
     for gpu in snapshot.gpus:
         # One that has gone may share its index with the GPU that took its place.
         bus_id = gpu.state != "up" and gpu.readings.get("pci_bus_id")

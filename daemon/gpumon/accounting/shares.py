@@ -67,7 +67,7 @@ def shares_of(gpu: Gpu) -> Iterator[tuple[Account, Share]]:
             for process, piece in zip(processes, own, strict=True):
                 yield _run(owner, process), Share(*piece[:4], process.memory_used_bytes)
     if unheld > 1e-9:
-        maybe_held = "allocations" in gpu.absent and not unclaimed
+        maybe_held = gpu.allocations_unknown and not unclaimed
         yield None, Share(unheld, None if maybe_held else unclaimed, False, unheld)
 
 

@@ -100,8 +100,12 @@ class Gpu(NamedTuple):
     last_sample_uptime_seconds: float | None = None
 
     @property
+    def allocations_unknown(self) -> bool:
+        return "allocations" in self.absent
+
+    @property
     def holders_unknown(self) -> bool:
-        return "processes" in self.absent or "allocations" in self.absent
+        return "processes" in self.absent or self.allocations_unknown
 
 
 class Driver(NamedTuple):
@@ -129,6 +133,13 @@ class Snapshot(NamedTuple):
     @property
     def processes(self) -> tuple[Process, ...]:
         return tuple(process for gpu in self.gpus for process in gpu.processes)
+
+    @property
+    def allocation_warnings(self) -> tuple[str, ...]:
+        """Why allocations are unknown, while those of any GPU are."""
+        if not any(gpu.allocations_unknown for gpu in self.gpus):
+            return ()
+        return tuple(each.error for each in self.schedulers if each.error)
 
     def age(self, process: Process) -> float | None:
         """The seconds for which the process has run."""

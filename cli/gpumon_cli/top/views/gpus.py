@@ -66,7 +66,7 @@ def holder(allocation: Allocation) -> str:
 def _holders(row: Row) -> Cell:
     instance = _unit(row).gpu_instance
     known = ", ".join(holder(each) for each in row.gpu.allocations if each.gpu_instance == instance)
-    return known or ("unknown" if "allocations" in row.gpu.absent else None)
+    return known or ("unknown" if row.gpu.allocations_unknown else None)
 
 
 def _padded(cell: Callable[[Row], Cell], width: int) -> Callable[[Row], Cell]:

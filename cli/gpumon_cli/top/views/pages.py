@@ -63,7 +63,7 @@ def _gpu_facts(gpu: Gpu) -> Iterator[tuple[str, str | None]]:
 
     yield "Bus", text(readings, "pci_bus_id")
     yield "Serial", text(readings, "serial")
-    yield "Given to", ", ".join(map(holder, gpu.allocations)) or "unknown" * ("allocations" in gpu.absent)
+    yield "Given to", ", ".join(map(holder, gpu.allocations)) or "unknown" * gpu.allocations_unknown
     yield "State", shown("P{:.0f}", "performance_state")
     yield "SM clock", shown("{:.0f} of {:.0f}MHz", "clock_hertz sm", "clock_max_hertz sm", over=1e6)
     yield "Mem clock", shown("{:.0f}MHz", "clock_hertz memory", over=1e6)

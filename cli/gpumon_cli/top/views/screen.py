@@ -116,8 +116,7 @@ def _notes(snapshot: Snapshot, width: int, most: int) -> list[Line]:
         notes += [(each.status, f"GPU {gpu.index}: {each.reason} {each.action}") for each in problems]
         if gpu.state != "up" and not problems:
             notes.append(("failed", f"GPU {gpu.index} is {gpu.state}: {gpu.error}."))
-    if any("allocations" in gpu.absent for gpu in snapshot.gpus):
-        notes += [("degraded", each.error) for each in snapshot.schedulers if each.error]
+    notes += [("degraded", warning) for warning in snapshot.allocation_warnings]
     notes.sort(key=lambda note: note[0] != "failed")
     texts = [fitted(Text(words, cells.STATUS_STYLES[status]), width) for status, words in notes[:most]]
     if len(notes) > most:
