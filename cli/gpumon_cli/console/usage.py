@@ -8,6 +8,7 @@ from rich.text import Text
 from gpumon.history.usage import By, Usage, UsageRow
 from gpumon.times import rough_duration
 from gpumon_cli.console import cells
+from gpumon_cli.console.frame import notice
 from gpumon_cli.console.layout import Cell, Column, table
 
 _JOULES_A_KWH = 3.6e6
@@ -24,7 +25,7 @@ class Line(NamedTuple):
 def usage_lines(usage: Usage, width: int) -> list[Text]:
     span = f"from {_local(usage.since_timestamp_seconds)} to {_local(usage.until_timestamp_seconds)}"
     demo = " (demo: a recording)" if usage.demo else ""
-    notes = [Text(note, "dim") for note in coverage_notes(usage)]
+    notes = [line for note in coverage_notes(usage) for line in notice(note, "dim", width)]
     if not usage.total.gpu_seconds:
         damage = notes if any(gap.cause == "damaged" for gap in usage.gaps) else []
         return [Text(f"No GPU time was recorded {span}{demo}."), *damage]
