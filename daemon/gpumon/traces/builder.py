@@ -11,7 +11,7 @@ from gpumon.traces.model import Integers, Lane, ReadingSeries, RecordArrays, Tra
 from gpumon.traces.operations import Operation
 from gpumon.traces.sampled import PLACEMENTS
 from gpumon.traces.samples import Samples
-from gpumon.traces.schema import Device
+from gpumon.traces.schema import Device, GpuFailure
 
 _COLUMN_TYPES = {
     "start": np.int64,
@@ -31,6 +31,13 @@ _Key = TypeVar("_Key", bound=Hashable)
 def numbering() -> defaultdict[_Key, int]:
     """Gives each new key the next number."""
     return defaultdict(count().__next__)
+
+
+def shifted(process: TraceProcess, by: int) -> TraceProcess:
+    return process._replace(
+        window=process.window and (process.window[0] + by, process.window[1] + by),
+        ended=None if process.ended is None else process.ended + by,
+    )
 
 
 class TraceBuilder:
@@ -63,6 +70,7 @@ class TraceBuilder:
         devices: Iterable[Device],
         readings: dict[tuple[int, str], ReadingSeries],
         samples: Samples = _NO_SAMPLES,
+        gpu_failures: Sequence[GpuFailure] = (),
     ) -> Trace:
         """The trace's window covers every record and each time in `window`."""
         gpu, cpu = self._sorted(on_gpu=True), self._sorted(on_gpu=False)
@@ -76,6 +84,7 @@ class TraceBuilder:
         used = {lane.device for lane in self.lanes if lane.device is not None} or set(described)
         # A GPU that a process was on stays though it ran no kernel, since it may be a hung rank's.
         used |= described.keys() & samples[PLACEMENTS]["device"].tolist()
+        used |= {each.device for each in gpu_failures}
         return Trace(
             source=source,
             hosts=hosts,
@@ -84,7 +93,7 @@ class TraceBuilder:
             start=0,
             end=max(times, default=0) - origin,
             processes=[
-                each._replace(window=each.window and (each.window[0] - origin, each.window[1] - origin))
+                shifted(each, -origin)
                 for each in sorted(processes, key=lambda each: (each.host, each.pid, each.id))
             ],
             devices=[described.get(number, Device(number)) for number in sorted(used)],
@@ -99,6 +108,7 @@ class TraceBuilder:
             },
             notes=self.notes,
             samples=samples.counted_from(origin),
+            gpu_failures=[each._replace(time_ns=each.time_ns - origin) for each in gpu_failures],
         )
 
     def _sorted(self, *, on_gpu: bool) -> RecordArrays:

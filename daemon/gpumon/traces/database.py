@@ -2,26 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from gpumon.traces.builder import TraceBuilder
 from gpumon.traces.errors import InvalidTraceError
+from gpumon.traces.jobs import name_jobs
 from gpumon.traces.kinds import CUPTI_KINDS, RecordKind
 from gpumon.traces.model import Integers, Lane, ReadingSeries, RecordArrays, Trace, TraceProcess
 from gpumon.traces.sampled import SAMPLED_KINDS, Frame
 from gpumon.traces.samples import Samples, SampleTable, sample_columns
-from gpumon.traces.schema import APPLICATION_ID, FORMAT_VERSION, OWN_HOST, Device
+from gpumon.traces.schema import (
+    APPLICATION_ID,
+    FORMAT_VERSION,
+    OWN_HOST,
+    AbsentHost,
+    Device,
+    GpuFailure,
+    HostClock,
+)
 from gpumon.traces.sqlite_file import SqliteFile, number_rows
 
 # What stands in for a column that an older file lacks. Format 1 has one host, where a PID is an identity.
 _STAND_INS = {
-    "processes": {"id": "pid", "host": str(OWN_HOST), "job": "NULL", "rank": "NULL", "parent_pid": "NULL"},
+    "processes": {"id": "pid", "host": str(OWN_HOST)}
+    | dict.fromkeys(("job", "rank", "parent_pid", "start_ticks", "world_size", "launch", "ended_ns"), "NULL"),
     "devices": {"host": str(OWN_HOST)},
     **{kind.table: {"process": "pid"} for kind in CUPTI_KINDS},
 }
+_LATER_TABLES = ("hosts", "absent_hosts", "gpu_failures")
 # CUPTI gives a time of zero to a record that it could not complete.
 _START = "CASE WHEN start_ns>0 THEN start_ns ELSE -1 END"
 _DURATION = "end_ns-start_ns"
@@ -31,6 +42,10 @@ _QUEUED = "CASE WHEN launch_ns>0 THEN max(start_ns-launch_ns, 0) ELSE -1 END"
 
 def read(file: SqliteFile) -> Trace:
     return _TraceReader(file).read()
+
+
+def _known(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not None}
 
 
 class _TraceReader:
@@ -69,19 +84,41 @@ class _TraceReader:
             "SELECT CASE count(end_ns) WHEN count(start_ns) THEN max(end_ns) END FROM processes"
         )
         window = began or about["start_ns"], ended or about["end_ns"]
-        hosts = self._rows("hosts", texts=["name"], numbers=["id"]) if self._version > 1 else ()
+        hosts = list(self._rows("hosts", texts=["name", "boot_id"], numbers=["id"]))
         texts = ("uuid", "model")
         numbers = [field.name for field in fields(Device) if field.name not in texts]
-        return self._builder.finish(
+        trace = self._builder.finish(
             source="gpumon",
             hosts={row["id"]: row["name"] for row in hosts} | {OWN_HOST: about["host"]},
             recorded=frozenset(str(about["recorded"]).split(",")),
             window=[int(time) for time in window if time is not None],
-            processes=self._processes.values(),
+            processes=name_jobs(self._processes.values()),
             devices=[Device(**row) for row in self._rows("devices", texts=texts, numbers=numbers)],
             readings=self._readings(),
             samples=self._samples(),
+            gpu_failures=self._gpu_failures(),
         )
+        absent = self._rows("absent_hosts", texts=AbsentHost._fields, numbers=())
+        return replace(
+            trace,
+            clocks=self._clocks(),
+            boot_ids={row["id"]: row["boot_id"] for row in hosts if row["boot_id"]},
+            absent_hosts=[AbsentHost(row["name"] or "", row["reason"] or "") for row in absent],
+        )
+
+    def _clocks(self) -> dict[int, HostClock]:
+        if self._version == 1:
+            return {OWN_HOST: HostClock(0, 0)}
+        rows = self._database.execute(
+            "SELECT id, CAST(clock_offset_ns AS INTEGER), abs(CAST(clock_error_ns AS INTEGER)) FROM hosts "
+            "WHERE clock_offset_ns NOTNULL AND clock_error_ns NOTNULL"
+        )
+        return {host: HostClock(offset, error) for host, offset, error in rows}
+
+    def _gpu_failures(self) -> list[GpuFailure]:
+        rows = self._rows("gpu_failures", texts=("cause", "reason", "action"), numbers=("device", "time_ns"))
+        blank = GpuFailure(device=0, time_ns=0, cause="", reason="")
+        return [blank._replace(**_known(row)) for row in rows if row["device"] is not None]
 
     def _samples(self) -> Samples:
         tables = {}
@@ -96,8 +133,7 @@ class _TraceReader:
     def _read_frames(self) -> None:
         numbers = ("id", "parent", "line", "synchronises")
         for row in self._rows("frames", texts=("file", "function", "text"), numbers=numbers):
-            known = {name: value for name, value in row.items() if value is not None}
-            frame = Frame(id=0, parent=0, file="", function="", line=0)._replace(**known)
+            frame = Frame(id=0, parent=0, file="", function="", line=0)._replace(**_known(row))
             if frame.parent < frame.id:  # so that no stack is endless
                 self._frames[frame.id] = frame
 
@@ -112,6 +148,8 @@ class _TraceReader:
 
     def _rows(self, table: str, *, texts: Iterable[str], numbers: Iterable[str]) -> Iterator[dict[str, Any]]:
         """SQLite lets a column hold any type, so each is cast to its own."""
+        if table in _LATER_TABLES and not self._file.columns_of(table):
+            return iter(())
         casts = {name: f"CAST({self._column(table, name)} AS TEXT)" for name in texts}
         casts |= {name: f"abs(CAST({self._column(table, name)} AS INTEGER))" for name in numbers}
         rows = self._database.execute(f"SELECT {', '.join(casts.values())} FROM {table}")
@@ -120,12 +158,16 @@ class _TraceReader:
     def _read_processes(self) -> None:
         for row in self._rows(
             "processes",
-            texts=("name", "cut_short", "note", "job"),
-            numbers=("id", "pid", "host", "rank", "parent_pid", "dropped", "start_ns", "end_ns"),
+            texts=("name", "cut_short", "note", "job", "launch"),
+            numbers=(
+                *("id", "pid", "host", "start_ticks", "parent_pid", "rank", "world_size"),
+                *("dropped", "start_ns", "end_ns", "ended_ns"),
+            ),
         ):
             start, end = row.pop("start_ns"), row.pop("end_ns")
             window = (start, end) if start and end and start <= end else None
-            self._processes[row["id"]] = TraceProcess(**row, window=window)
+            ended = row.pop("ended_ns")
+            self._processes[row["id"]] = TraceProcess(**row, window=window, ended=ended, workload=row["job"])
 
     def _read_records(self, kind: RecordKind) -> None:
         on_gpu = kind.has("device")

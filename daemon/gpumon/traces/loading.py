@@ -92,6 +92,7 @@ def select(
         # The calls that launched its first work may lie before the range.
         gpu=narrow(replace(trace.gpu, queued=trace.queued(trace.gpu)) if narrowed else trace.gpu),
         cpu=narrow(trace.cpu),
+        gpu_failures=[each for each in trace.gpu_failures if each.device in kept_devices],
         samples=samples.narrowed(kept_ids, kept_devices),
         readings={
             (device, name): each for (device, name), each in trace.readings.items() if device in kept_devices

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpumon.traces.operations import Operation, OperationKind
 from gpumon.traces.sampled import PLACEMENTS, SAMPLED_KINDS
 from gpumon.traces.samples import Samples
-from gpumon.traces.schema import OWN_HOST, Device
+from gpumon.traces.schema import OWN_HOST, AbsentHost, Device, GpuFailure, HostClock
 
 Integers = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
@@ -57,13 +57,18 @@ class TraceProcess(NamedTuple):
     pid: int
     name: str = ""
     host: int = OWN_HOST
-    job: str | None = None
-    rank: int | None = None
+    job: str | None = None  # ranks belong together where it is equal: see `jobs.name_jobs`
+    rank: int | None = None  # its own word, so numbers may repeat, be missing or pass `world_size`
     window: tuple[int, int] | None = None  # when its recording began and ended, where the file says
     dropped: int = 0
     cut_short: str | None = None
     note: str | None = None
     parent_pid: int | None = None
+    world_size: int | None = None
+    ended: int | None = None  # when it was found to have ended, which may be before the window
+    start_ticks: int | None = None
+    workload: str | None = None  # its Slurm job, or else its pod's UID
+    launch: str | None = None  # equal in the ranks that were started together, on any host
 
 
 class ReadingSeries(NamedTuple):
@@ -89,6 +94,10 @@ class Trace:
     notes: Sequence[str] = ()
     samples: Samples = field(default_factory=Samples)
     ends_early: bool = False  # a filter or a profiler's limit cut what was running at `end`
+    clocks: Mapping[int, HostClock] = field(default_factory=dict)  # by host; missing where nobody measured it
+    absent_hosts: Sequence[AbsentHost] = ()
+    gpu_failures: Sequence[GpuFailure] = ()
+    boot_ids: Mapping[int, str] = field(default_factory=dict)  # by host, where the file says
 
     @property
     def host(self) -> str | None:

@@ -1,5 +1,6 @@
 """What a record did, whichever profiler recorded it."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -19,6 +20,20 @@ class OperationKind(StrEnum):
 GPU_KINDS = (OperationKind.KERNEL, OperationKind.GRAPH, OperationKind.COPY, OperationKind.MEMSET)
 
 
+class Collective(NamedTuple):
+    """The call that a kernel of communication carried out, as far as the profiler says."""
+
+    name: str  # PyTorch's, such as "allreduce", "_allgather_base", "all_to_allv" or "send"
+    dtype: str | None = None  # such as "float32"
+    input_bytes: int | None = None  # of this rank
+    output_bytes: int | None = None
+    group: str | None = None  # the process group's name, which is the same in all its ranks
+    group_size: int | None = None
+    group_ranks: Sequence[int] = ()  # in the whole job's numbers; empty where they are unknown
+    sequence: int | None = None  # its number in the group; sends and receives are counted apart
+    peer: int | None = None  # of a send or a receive, in the group's numbers
+
+
 class Operation(NamedTuple):
     """What a record did. Launches of one kernel in one configuration share an operation."""
 
@@ -34,10 +49,11 @@ class Operation(NamedTuple):
     synchronous: bool = False
     is_operator: bool = False  # a range that is one of a framework's operators, and no label of the user's
     shapes: str = ""  # of an operator's inputs, where the profiler recorded them
+    collective: Collective | None = None
 
     @property
     def communicates(self) -> bool:
-        return self.kind is OperationKind.KERNEL and is_communication(self.name)
+        return self.kind is OperationKind.KERNEL and (bool(self.collective) or is_communication(self.name))
 
     @property
     def computes(self) -> bool:

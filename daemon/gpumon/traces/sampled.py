@@ -77,4 +77,11 @@ PLACEMENTS = RecordKind(
         RecordColumn("others", "processes on it that were not recorded, and were not known to be idle"),
     ),
 )
-SAMPLED_KINDS = (STACKS, THREADS, CPU_LIMITS, COUNTERS, PLACEMENTS)
+PROCESS_STATES = ("unknown", "stopped", "uninterruptible", "zombie")
+STATES = RecordKind(
+    word="host",
+    table="states",
+    comment="a stretch in which a process's main thread could not run, at every look",
+    columns=(RecordColumn("state", words=PROCESS_STATES),),
+)
+SAMPLED_KINDS = (STACKS, THREADS, CPU_LIMITS, STATES, COUNTERS, PLACEMENTS)

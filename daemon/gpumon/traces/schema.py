@@ -2,6 +2,7 @@
 
 import sqlite3
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpumon.traces.kinds import CUPTI_KINDS, RecordKind
 
@@ -39,7 +40,18 @@ CREATE TABLE processes (
     start_ticks INTEGER,  -- when the process was created, in clock ticks since its host's boot
     job TEXT,
     rank INTEGER,
-    parent_pid INTEGER  -- NULL unless it was recorded only for being a descendant
+    parent_pid INTEGER,  -- NULL unless it was recorded only for being a descendant
+    world_size INTEGER,
+    launch TEXT,  -- equal in the ranks that were started together, on any host
+    ended_ns INTEGER  -- when the process was found to have ended; NULL if it outlived the recording
+);
+CREATE TABLE absent_hosts (name TEXT NOT NULL, reason TEXT NOT NULL);  -- they were asked, and gave no trace
+CREATE TABLE gpu_failures (
+    device INTEGER,
+    time_ns INTEGER,  -- when the recording first saw it
+    cause TEXT,  -- health's id for it, such as xid-79 or gpu-lost
+    reason TEXT,
+    action TEXT
 );
 CREATE TABLE devices (
     id INTEGER PRIMARY KEY,
@@ -81,6 +93,30 @@ class TraceHost:
     boot_id: str | None = None
     clock_offset_ns: int | None = None
     clock_error_ns: int | None = None
+
+
+class HostClock(NamedTuple):
+    """How a host's clock was measured to stand against the trace's."""
+
+    offset_ns: int  # how far it was ahead, which is subtracted from its times
+    error_ns: int  # how far that may be wrong, either way
+
+
+class AbsentHost(NamedTuple):
+    """A row of `absent_hosts`."""
+
+    name: str
+    reason: str
+
+
+class GpuFailure(NamedTuple):
+    """A row of `gpu_failures`: a GPU that had failed, or whose readings were lost."""
+
+    device: int
+    time_ns: int  # in a `Trace`, from its origin
+    cause: str
+    reason: str
+    action: str = ""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpumon.traces.kinds import RecordKind
 from gpumon.traces.sampled import Frame
-from gpumon.traces.schema import OWN_HOST, Device, TraceHost
+from gpumon.traces.schema import OWN_HOST, Device, GpuFailure, TraceHost
 
 if TYPE_CHECKING:  # the daemon imports this module, and must not load numpy
     import numpy as np
@@ -61,6 +61,9 @@ class Traced:
     rank: int | None = None
     parent_pid: int | None = None  # of a process that is recorded only for being a descendant
     host: int = OWN_HOST
+    world_size: int | None = None
+    launch: str | None = None  # equal in the ranks that were started together, on any host
+    ended_ns: int | None = None  # when the process itself was found to have ended
 
 
 class Sink:
@@ -93,6 +96,9 @@ class Sink:
 
     def readings(self, time_ns: int, device_id: int, values: Mapping[str, float]) -> None:
         pass
+
+    def gpu_failure(self, failure: GpuFailure) -> None:
+        """Comes once for each cause on a GPU, after its device."""
 
     def flush(self) -> None:
         """Comes a few times a second."""

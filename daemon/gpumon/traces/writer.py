@@ -21,7 +21,7 @@ from gpumon.traces import schema
 from gpumon.traces.formats import COMPANIONS
 from gpumon.traces.kinds import CUPTI_WORDS, RecordKind
 from gpumon.traces.sampled import Frame
-from gpumon.traces.schema import OWN_HOST, Device, TraceHost
+from gpumon.traces.schema import OWN_HOST, Device, GpuFailure, TraceHost
 from gpumon.traces.sink import RecordBatch, Sink, Traced
 from gpumon.version import VERSION
 
@@ -207,6 +207,9 @@ class TraceFile(Sink):
             self._database.executemany(
                 "INSERT INTO readings (time_ns, device, reading, value) VALUES (?, ?, ?, ?)", rows
             )
+
+    def gpu_failure(self, failure: GpuFailure) -> None:
+        self._put("gpu_failures", **failure._asdict())
 
     def flush(self) -> None:
         with self._writing():
