@@ -80,8 +80,9 @@ def starvations_of(trace: Trace) -> list[Starvation]:
 def _all_hits(trace: Trace, starvations: Sequence[Starvation]) -> list[RuleHit]:
     available, hits = _available(trace), []
     rules = [rule for rule in RULES if available.issuperset(rule.needs)]
+    sampled = {each.device.id: each for each in starvations}
     for device in trace.devices:
-        by_samples = [hit for each in starvations if each.device is device for hit in each.hits()]
+        by_samples = list(sampled[device.id].hits()) if device.id in sampled else []
         if len(work := trace.work_on(device)):
             activity = Activity(trace, device, work)
             found = _joined(list(_by_records(activity, rules)), by_samples, checked=rules)

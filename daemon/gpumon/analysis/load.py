@@ -50,8 +50,7 @@ def bin_edges(trace: Trace) -> Integers:
 
 def time_on_gpu(trace: Trace, device: Device) -> tuple[int, int]:
     """The window, less what may be the job's start-up and exit."""
-    placements, work = trace.samples[PLACEMENTS], trace.work_on(device)
-    listed = placements.only(placements["device"] == device.id)
+    listed, work = trace.samples[PLACEMENTS].where("device", device.id), trace.work_on(device)
     times = np.unique(listed["start_ns"])
     if len(work) and not (trace.is_sampled and len(times)):
         return _time_at_work(trace, device, work)
@@ -74,13 +73,12 @@ def _time_at_work(trace: Trace, device: Device, work: RecordArrays) -> tuple[int
     """From the first work to the last, with the ranges around them and a gap that the window cuts."""
     window, working = recorded(trace, device), busy(work)
     longest_gap = int((working.start[1:] - working.end[:-1]).max(initial=0))
-    ids = {process.id for process in trace.users_of(device)}
-    ranges = trace.doing(trace.cpu, lambda op: op.kind is OperationKind.RANGE)
-    ranges &= trace.running_on(trace.cpu, lambda lane: lane.process in ids)
+    cpu = trace.cpu_of(trace.users_of(device))
+    ranges = trace.doing(cpu, lambda op: op.kind is OperationKind.RANGE)
     first, last = int(working.start[0]), int(working.end[-1])
     opened, closed = min(int(window.start[0]), first), max(int(window.end[-1]), last)
-    start = opened if first - opened <= longest_gap else trace.cpu.start[ranges].min(initial=first)
-    end = closed if closed - last <= longest_gap else trace.cpu.end[ranges].max(initial=last)
+    start = opened if first - opened <= longest_gap else cpu.start[ranges].min(initial=first)
+    end = closed if closed - last <= longest_gap else cpu.end[ranges].max(initial=last)
     return max(int(start), opened), min(int(end), closed)
 
 
@@ -88,10 +86,8 @@ def load_of(trace: Trace, device: Device) -> GpuLoad | None:
     start, end = time_on_gpu(trace, device)
     bins = bin_edges(trace)
     edges = bins.clip(start, end)  # so the bins outside that time are empty
-    counters = trace.samples[COUNTERS]
-    counters = counters.only(
-        (counters["device"] == device.id) & (counters.duration > 0) & (counters["engine_ppm"] != UNKNOWN)
-    )
+    counters = trace.samples[COUNTERS].where("device", device.id)
+    counters = counters.only((counters.duration > 0) & (counters["engine_ppm"] != UNKNOWN))
     counted = _spread(counters, np.ones(len(counters)), edges)
     has_counters = counted.sum() > _LEAST_COUNTED_RATIO * (end - start)
 

@@ -50,7 +50,8 @@ def kernel_activity(trace: Trace) -> list[KernelActivity]:
 
 
 def _rows(trace: Trace, device: Device, short: dict[str, str]) -> Iterator[KernelActivity]:
-    work, samples = trace.work_on(device), _accountable_samples(trace, device)
+    work = trace.work_on(device)
+    samples = _accountable_samples(trace, device, work)
     if not len(work) or not len(samples):
         return
     names = list(short)
@@ -82,12 +83,12 @@ def _rows(trace: Trace, device: Device, short: dict[str, str]) -> Iterator[Kerne
         )
 
 
-def _accountable_samples(trace: Trace, device: Device) -> SampleTable:
+def _accountable_samples(trace: Trace, device: Device, work: RecordArrays) -> SampleTable:
     """Counters are the whole GPU's, so a sample is of use only if all the work in it was recorded."""
-    samples, users = trace.samples[COUNTERS], trace.users_of(device)
-    traced = {lane.process for lane in trace.lanes if lane.device == device.id}
+    samples, users = trace.samples[COUNTERS].where("device", device.id), trace.users_of(device)
+    traced = set(trace.lane_processes[np.unique(work.lane)].tolist())
     is_whole = not trace.others_on(device) and all(each.id in traced and not each.dropped for each in users)
-    chosen = (samples["device"] == device.id) & (samples.duration > 0) & is_whole
+    chosen = (samples.duration > 0) & is_whole
     for start, end in (each.window or (trace.start, trace.end) for each in users):
         chosen &= (samples["start_ns"] >= max(start, trace.start)) & (
             samples["end_ns"] <= min(end, trace.end)

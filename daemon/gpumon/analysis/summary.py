@@ -173,12 +173,12 @@ def _breakdown(trace: Trace, device: Device) -> Breakdown:
 
 def _step_weights(trace: Trace) -> NDArray[np.float64]:
     """What each GPU record adds to one device's mean step, which is nothing for a warm-up or a cut step."""
-    found = {device.id: steps.edges for device in trace.devices if (steps := steps_on(trace, device))}
+    found = [(device, steps.edges) for device in trace.devices if (steps := steps_on(trace, device))]
     weights = np.zeros(len(trace.gpu))
-    for device, edges in found.items():
-        chosen = np.array([lane.device == device for lane in trace.lanes])[trace.gpu.lane]
-        chosen &= (trace.gpu.start >= edges[0]) & (trace.gpu.start < edges[-1])
-        weights[chosen] = 1 / (len(edges) - 1) / len(found)
+    for device, edges in found:
+        rows = trace.work_rows(device)
+        start = trace.gpu.start[rows]
+        weights[rows] = ((start >= edges[0]) & (start < edges[-1])) * (1 / (len(edges) - 1) / len(found))
     return weights
 
 

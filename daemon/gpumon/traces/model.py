@@ -1,6 +1,7 @@
 """A trace in memory: a few numbers a record, which point into short lists of operations and lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpumon.traces.operations import Operation, OperationKind
+from gpumon.traces.row_index import RowIndex
 from gpumon.traces.sampled import PLACEMENTS, SAMPLED_KINDS
 from gpumon.traces.samples import Samples
 from gpumon.traces.schema import OWN_HOST, AbsentHost, Device, GpuFailure, HostClock
@@ -119,22 +121,70 @@ class Trace:
 
     def others_on(self, device: Device) -> int:
         """The most processes that were not recorded and may have worked on it at once."""
-        placements = self.samples[PLACEMENTS]
-        return int(placements["others"][placements["device"] == device.id].max(initial=0))
+        return int(self.samples[PLACEMENTS].where("device", device.id)["others"].max(initial=0))
 
     def family_of(self, parents: Sequence[TraceProcess]) -> list[TraceProcess]:
         """With the processes that were recorded for being their descendants."""
-        family = list(parents)
+        family, ids = list(parents), {each.id for each in parents}
         for member in family:  # it grows as it is walked
-            children = (each for each in self.processes if each.parent_pid == member.pid)
-            family += [child for child in children if child.host == member.host and child not in family]
+            children = [it for it in self._children.get((member.host, member.pid), ()) if it.id not in ids]
+            family += children
+            ids.update(child.id for child in children)
         return family
 
+    @cached_property
+    def _children(self) -> dict[tuple[int, int | None], list[TraceProcess]]:
+        """By their host and their parent's PID."""
+        children = defaultdict(list)
+        for process in self.processes:
+            children[process.host, process.parent_pid].append(process)
+        return children
+
+    @cached_property
+    def processes_by_id(self) -> dict[int, TraceProcess]:
+        return {process.id: process for process in self.processes}
+
     def users_of(self, device: Device) -> list[TraceProcess]:
-        ids = {lane.process for lane in self.lanes if lane.device == device.id}
-        placements = self.samples[PLACEMENTS]
-        ids.update(placements["process"][placements["device"] == device.id].tolist())
-        return [process for process in self.processes if process.id in ids]
+        return list(self._users.get(device.id, ()))
+
+    def devices_of(self, process: TraceProcess) -> list[Device]:
+        return list(self._devices.get(process.id, ()))
+
+    @cached_property
+    def _users(self) -> dict[int, list[TraceProcess]]:
+        """By device id, in the order of `processes`."""
+        placed = self.samples[PLACEMENTS]
+        pairs = set(zip(placed["process"].tolist(), placed["device"].tolist(), strict=True))
+        pairs.update((lane.process, lane.device) for lane in self.lanes if lane.device is not None)
+        places = {process.id: place for place, process in enumerate(self.processes)}
+        users = defaultdict(list)
+        for place, device in sorted((places[each], device) for each, device in pairs if each in places):
+            users[device].append(self.processes[place])
+        return users
+
+    @cached_property
+    def _devices(self) -> dict[int, list[Device]]:
+        """By process id, in the order of `devices`."""
+        devices = defaultdict(list)
+        for device in self.devices:
+            for process in self.users_of(device):
+                devices[process.id].append(device)
+        return devices
+
+    def readings_of(self, device: Device) -> Mapping[str, ReadingSeries]:
+        return self._readings.get(device.id, {})
+
+    @cached_property
+    def _readings(self) -> dict[int, dict[str, ReadingSeries]]:
+        readings: defaultdict[int, dict[str, ReadingSeries]] = defaultdict(dict)
+        for (device, name), series in self.readings.items():
+            readings[device][name] = series
+        return readings
+
+    @cached_property
+    def lane_processes(self) -> Integers:
+        """The id of each lane's process."""
+        return np.array([lane.process for lane in self.lanes], np.int64)
 
     def doing(self, records: RecordArrays, test: Callable[[Operation], bool]) -> Mask:
         return np.fromiter(map(test, self.operations), bool)[records.operation]
@@ -149,7 +199,23 @@ class Trace:
         )
 
     def work_on(self, device: Device) -> RecordArrays:
-        return self.gpu.only(self.running_on(self.gpu, lambda lane: lane.device == device.id))
+        return self.gpu[self.work_rows(device)]
+
+    def work_rows(self, device: Device) -> Integers | slice:
+        """Where a device's records are in `gpu`."""
+        return self._gpu_by_device.rows([device.id])
+
+    def cpu_of(self, processes: Iterable[TraceProcess]) -> RecordArrays:
+        """Their calls, waits and ranges."""
+        return self.cpu[self._cpu_by_process.rows(process.id for process in processes)]
+
+    @cached_property
+    def _gpu_by_device(self) -> RowIndex:
+        return RowIndex(np.array([lane.device or 0 for lane in self.lanes], np.int64)[self.gpu.lane])
+
+    @cached_property
+    def _cpu_by_process(self) -> RowIndex:
+        return RowIndex(self.lane_processes[self.cpu.lane])
 
     def queued(self, work: RecordArrays) -> Integers:
         """For each of these GPU records, the time from its launch to its start, or -1 if that is unknown."""
@@ -179,9 +245,12 @@ class Trace:
 
     def _keys(self, lanes: Integers, correlations: Integers) -> Integers:
         """A correlation is unique only within its process, so a key holds both."""
-        _, places = np.unique([lane.process for lane in self.lanes], return_inverse=True)
-        keys: Integers = (places.astype(np.int64) << 32)[lanes] | correlations
+        keys: Integers = self._lane_keys[lanes] | correlations
         return keys
+
+    @cached_property
+    def _lane_keys(self) -> Integers:
+        return np.unique(self.lane_processes, return_inverse=True)[1].astype(np.int64) << 32
 
 
 def seconds(nanoseconds: float | np.number[Any]) -> float:

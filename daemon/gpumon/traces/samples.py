@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpumon.traces.kinds import RecordKind
+from gpumon.traces.row_index import RowIndex
 from gpumon.traces.sampled import PLACEMENTS, Frame
 
 
@@ -20,6 +21,7 @@ class SampleTable:
     """The columns of one kind, with `start_ns`, `end_ns` and `process`, in order of start."""
 
     columns: Mapping[str, NDArray[np.integer[Any]]]
+    _indexes: dict[str, RowIndex] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self["start_ns"])
@@ -27,8 +29,18 @@ class SampleTable:
     def __getitem__(self, column: str) -> NDArray[np.integer[Any]]:
         return self.columns[column]
 
-    def only(self, chosen: NDArray[Any]) -> Self:
+    def only(self, chosen: NDArray[Any] | slice) -> Self:
+        if isinstance(chosen, np.ndarray) and chosen.dtype == bool:
+            if chosen.all():
+                return self
+            chosen = np.flatnonzero(chosen)
         return type(self)({name: column[chosen] for name, column in self.columns.items()})
+
+    def where(self, column: str, *values: int) -> Self:
+        """The rows that have one of the values. Unlike a mask, it costs nothing for the other rows."""
+        if column not in self._indexes:
+            self._indexes[column] = RowIndex(self[column])
+        return self.only(self._indexes[column].rows(values))
 
     @property
     def duration(self) -> NDArray[np.integer[Any]]:
@@ -82,11 +94,12 @@ class Samples:
         for name, table in self.tables.items():
             kept = np.isin(table["process"], [0, *processes])
             if name == PLACEMENTS.table:  # a process that is left out still works on the GPU
-                others = table["others"].copy()
-                for device in devices:
-                    there = table["device"] == device
-                    others[there] += len(np.unique(table["process"][there & ~kept]))
-                table = SampleTable({**table.columns, "others": others})
+                left_out = np.unique(np.column_stack((table["device"], table["process"]))[~kept], axis=0)[
+                    :, 0
+                ]
+                first = np.searchsorted(left_out, table["device"])
+                last = np.searchsorted(left_out, table["device"], "right")
+                table = SampleTable({**table.columns, "others": table["others"] + last - first})
             if "device" in table.columns:
                 kept &= np.isin(table["device"], list(devices))
             tables[name] = table.only(kept)

@@ -103,7 +103,7 @@ EXPOSED_COMMUNICATION = Rule(
 
 
 def throttling(trace: Trace, gpu: Device, working: Spans) -> Hit | None:
-    readings = {name: s for (device, name), s in trace.readings.items() if device == gpu.id}
+    readings = trace.readings_of(gpu)
     flags = {
         cause: readings[key]
         for name, cause in _SLOWDOWNS.items()

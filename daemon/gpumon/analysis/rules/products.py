@@ -73,7 +73,7 @@ def _unaligned_gemm(activity: Activity) -> Hit | None:
 def _unaligned_size(activity: Activity, chosen: Mask, multiple: int) -> int | None:
     """The size that the operators of the longest launches have in common, where shapes were recorded."""
     trace, work = activity.trace, activity.work
-    operators = trace.cpu[trace.doing(trace.cpu, lambda op: bool(op.shapes))]
+    operators = activity.cpu[trace.doing(activity.cpu, lambda op: bool(op.shapes))]
     if not len(operators):
         return None
     longest = work[np.flatnonzero(chosen)[np.argsort(-work.duration[chosen])[:_LAUNCHES_ASKED]]]

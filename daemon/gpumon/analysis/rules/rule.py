@@ -50,8 +50,7 @@ class Activity:
     @cached_property
     def cpu(self) -> RecordArrays:
         """The calls and ranges of the processes that use this device."""
-        trace, ids = self.trace, {process.id for process in self.trace.users_of(self.device)}
-        return trace.cpu.only(trace.running_on(trace.cpu, lambda lane: lane.process in ids))
+        return self.trace.cpu_of(self.trace.users_of(self.device))
 
     @cached_property
     def waits(self) -> RecordArrays:

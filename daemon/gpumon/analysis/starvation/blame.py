@@ -1,5 +1,6 @@
 """Shares a GPU's idle time among the stacks of the threads that should have been feeding it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import StrEnum
 from functools import cache
@@ -65,7 +66,7 @@ class StackTimeline:
     def threads(self, processes: Sequence[TraceProcess]) -> Iterator[PythonThread]:
         stacks = self._trace.samples[STACKS]
         for process in processes:
-            own = stacks.only(stacks["process"] == process.id)
+            own = stacks.where("process", process.id)
             for thread in np.unique(own["thread"]):
                 rows = own.only(own["thread"] == thread)
                 frames, places = np.unique(rows["frame"], return_inverse=True)
@@ -95,9 +96,11 @@ def feeders_among(threads: Sequence[PythonThread]) -> list[PythonThread]:
     A process that never works with the GPU, beside one that does, only holds a context.
     """
     feeders = []
-    working = dict.fromkeys(thread.process for thread in threads if thread.with_gpu.any())
-    for process in working or dict.fromkeys(thread.process for thread in threads):
-        own = [thread for thread in threads if thread.process == process]
+    by_process: defaultdict[int, list[PythonThread]] = defaultdict(list)
+    for thread in threads:
+        by_process[thread.process].append(thread)
+    working = [own for own in by_process.values() if any(thread.with_gpu.any() for thread in own)]
+    for own in working or by_process.values():
         times = [each.with_gpu.sum() for each in own]
         chosen = [each for each, time in zip(own, times, strict=True) if time > _FEEDER_RATIO * max(times)]
         main = next((each for each in own if each.name == "MainThread"), own[0])

@@ -45,7 +45,7 @@ class Starvation(NamedTuple):
     def of(cls, trace: Trace, device: Device, load: GpuLoad) -> "Starvation":
         users = trace.users_of(device)
         # A rank may have started the other ranks, which have GPUs of their own.
-        family = job_of(trace, users, {each.id for other in trace.devices for each in trace.users_of(other)})
+        family = job_of(trace, users, {each.id for each in trace.family_of(users) if trace.devices_of(each)})
         shares = blame(trace, load, users, family)
         pids = {each.id: each.pid for each in family}
         return cls(device, load, shares, cpu_use(trace, family), pids, trace.others_on(device))

@@ -28,8 +28,7 @@ class CpuUse(NamedTuple):
 
 def cpu_use(trace: Trace, family: Sequence[TraceProcess]) -> CpuUse | None:
     ids = [process.id for process in family]
-    threads, limits = (trace.samples[kind] for kind in (THREADS, CPU_LIMITS))
-    threads, limits = (table.only(np.isin(table["process"], ids)) for table in (threads, limits))
+    threads, limits = (trace.samples[kind].where("process", *ids) for kind in (THREADS, CPU_LIMITS))
     if not len(threads) or not len(limits):
         return None
     window = max(int(limits["end_ns"].max() - limits["start_ns"].min()), 1)

@@ -1,5 +1,6 @@
 """A job's steps: where each begins and ends on the GPU, and how long they take."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -83,21 +84,20 @@ def steps_on(trace: Trace, device: Device) -> DeviceSteps | None:
 def _search(trace: Trace, work: RecordArrays) -> DeviceSteps | None:
     """Processes that share a GPU keep no common time, so each is searched alone, the busiest first."""
     time: dict[int, float] = {}
-    for number, total in enumerate(np.bincount(work.lane, work.duration)):
-        if total:
-            process = trace.lanes[number].process
-            time[process] = time.get(process, 0) + total
-    owners = np.array([lane.process for lane in trace.lanes], np.int64)
+    by_lane = np.bincount(work.lane, work.duration)
+    for number in np.flatnonzero(by_lane).tolist():
+        process = trace.lanes[number].process
+        time[process] = time.get(process, 0) + by_lane[number]
     for process in sorted(time, key=lambda each: -time[each]):
         if time[process] >= _LEAST_PROCESS_RATIO * max(time.values()) and (
-            steps := _of_process(trace, work.only((owners == process)[work.lane]), process)
+            steps := _of_process(trace, work.only(trace.lane_processes[work.lane] == process), process)
         ):
             return steps
     return None
 
 
 def _of_process(trace: Trace, work: RecordArrays, process: int) -> DeviceSteps | None:
-    window = next((each.window for each in trace.processes if each.id == process), None)
+    window = trace.processes_by_id[process].window
     start, end = np.clip(window or (trace.start, trace.end), trace.start, trace.end).tolist()
     start, end = min(start, int(work.start[0])), max(end, int(work.end.max()))
     marks = marked_steps(trace, work, process, end)
@@ -116,11 +116,10 @@ def _of_process(trace: Trace, work: RecordArrays, process: int) -> DeviceSteps |
 
 def summarise_steps(trace: Trace) -> Steps | None:
     by_lane = np.bincount(trace.gpu.lane, trace.gpu.duration, len(trace.lanes))
-
-    def time_of(device: Device) -> float:
-        return float(by_lane[[lane.device == device.id for lane in trace.lanes]].sum())
-
-    for device in sorted(trace.devices, key=time_of, reverse=True) if len(trace.gpu) else ():
+    times: Counter[int | None] = Counter()
+    for lane, time in zip(trace.lanes, by_lane.tolist(), strict=True):
+        times[lane.device] += time
+    for device in sorted(trace.devices, key=lambda each: -times[each.id]) if len(trace.gpu) else ():
         if steps := steps_on(trace, device):
             return _summary(trace, device, steps)
     return None

@@ -110,8 +110,8 @@ def _families(trace: Trace, process: int) -> Iterator[tuple[_Claim, str, RecordA
     family_of = np.full(len(trace.operations), -1, np.int32)
     for family, (_, name) in enumerate(named):
         family_of[members[name]] = family
-    is_own = trace.running_on(trace.cpu, lambda lane: lane.process == process)
-    ranges = trace.cpu[(family_of >= 0)[trace.cpu.operation] & is_own]
+    cpu = trace.cpu_of([trace.processes_by_id[process]])
+    ranges = cpu[(family_of >= 0)[cpu.operation]]
     families = family_of[ranges.operation]
     time = np.bincount(families, ranges.duration, len(named))
     counts = np.bincount(families, minlength=len(named))
