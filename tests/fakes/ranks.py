@@ -193,7 +193,12 @@ class _RankRecorder:
     def record(self):
         job, pid = self._job, self._pid
         window = {"start_ns": self._origin, "end_ns": self._origin + self._end}
-        identity = {"job": job.job, "rank": self._rank}
+        identity = {
+            "job": job.job,
+            "launch": f"launch of {job.job}",
+            "rank": self._rank,
+            "world_size": job.ranks,
+        }
         processes = [Traced(pid, "python3", start_ticks=pid, **identity, **window)]
         processes += [
             Traced(worker, "pt_data_worker", start_ticks=worker, parent_pid=pid, **window)
