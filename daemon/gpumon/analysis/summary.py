@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpumon.analysis.breakdown import Breakdown, divide
+from gpumon.analysis.collectives import CollectiveTotals, collectives_of
 from gpumon.analysis.intervals import Spans
 from gpumon.analysis.kernel_kinds import KindTotals, time_by_kind
 from gpumon.analysis.load import LoadSummary, load_of, time_on_gpu
@@ -87,6 +88,7 @@ class Summary:
     ranges: list[Totals]
     operators: list[OperatorTotals]
     kernel_activity: list[KernelActivity]
+    collectives: list[CollectiveTotals]
 
 
 def summarise(trace: Trace) -> Summary:
@@ -112,7 +114,7 @@ def summarise(trace: Trace) -> Summary:
         work_seconds=seconds(trace.gpu.end.max() - trace.gpu.start[0]) if len(trace.gpu) else None,
         records=len(trace.gpu) + len(trace.cpu) + len(trace.samples),
         record=sorted(trace.recorded),
-        warnings=_warnings(trace),
+        warnings=_warnings(trace) + collectives_of(trace).warnings,
         processes=[_process_summary(trace, process) for process in trace.processes],
         devices=devices,
         breakdown=Breakdown(**{name: _mean([part[name] for part in parts]) for name in parts[0]}),
@@ -124,6 +126,7 @@ def summarise(trace: Trace) -> Summary:
         ranges=table(trace.cpu, lambda op: op.kind is OperationKind.RANGE),
         operators=time_by_operator(trace),
         kernel_activity=kernel_activity(trace),
+        collectives=collectives_of(trace).totals,
     )
 
 
