@@ -76,7 +76,7 @@ class StackSource(RecordSource):
         self._channels: dict[int, ReaderChannel] = {}  # by descriptor
         self._unsent: list[tuple[StackOrder, socket.socket]] = []
         self._early_notes: list[tuple[Target, str]] = []  # from before their processes had rows
-        self._frames = 0
+        self._frame_ids: dict[tuple[Any, ...], int] = {}
         self._quotable: list[Frame] = []  # those whose text was read
         self._deadline: float | None = None
 
@@ -153,7 +153,7 @@ class StackSource(RecordSource):
 
     def close(self) -> None:
         for pid, report in self.trace.reports_of(self.name).items() if self._deadline else ():
-            if not self._frames and not report.cut_short:
+            if not self._frame_ids and not report.cut_short:
                 self.trace.remark(self.name, "no stacks: it ran no Python for long enough to be sampled", pid)
         for each in (*(each.socket for each in self._channels.values()), *(each for _, each in self._unsent)):
             each.close()
@@ -234,14 +234,17 @@ class StackSource(RecordSource):
                 return
 
     def _add_frames(self, channel: ReaderChannel, content: Sequence[Sequence[Any]]) -> None:
+        """Ranks and their workers run the same code, so a frame that processes share is stored once."""
         frames = []
         for _, parent, file, function, line, synchronises, text in content:
-            channel.frame_ids.append(frame_id := self.trace.new_frame_id())
-            place = (sys.intern(file), sys.intern(function), line)
-            frames.append(frame := Frame(frame_id, channel.frame_ids[parent], *place, synchronises))
-            if text is not None:
-                self._quotable.append(frame._replace(text=sys.intern(text)))
-        self._frames += len(frames)
+            place = (channel.frame_ids[parent], sys.intern(file), sys.intern(function), line, synchronises)
+            text = text and sys.intern(text)
+            if (place, text) not in self._frame_ids:
+                frames.append(frame := Frame(self.trace.new_frame_id(), *place))
+                self._frame_ids[place, text] = frame.id
+                if text is not None:
+                    self._quotable.append(frame._replace(text=text))
+            channel.frame_ids.append(self._frame_ids[place, text])
         self.trace.write(lambda sink: sink.frames(frames))
 
     def _add_rows(self, channel: ReaderChannel, content: Sequence[Sequence[Any]]) -> None:

@@ -64,6 +64,19 @@ def test_forked_workers_are_told_apart_and_a_child_that_is_not_python_is_skipped
     assert parents == dict(zip(pids, [None, job.pid, job.pid], strict=True))
 
 
+def test_processes_share_the_frames_that_they_have_in_common(python_job, stacks):
+    script = """
+        import os, time
+        def wait():
+            time.sleep(100)  # waiting
+        print([os.fork() or wait() for _ in range(2)], flush=True); time.sleep(100)
+    """
+    job = python_job(script)
+    stacks.record(job, children=job.ready)
+    assert [stacks.main_line(pid).split()[-1] for pid in job.ready] == ["waiting", "waiting"]
+    assert len(stacks.recorder.rows("SELECT id FROM frames WHERE function = 'wait'")) == 1
+
+
 def test_a_change_of_line_ends_one_stretch_and_begins_the_next(python_job, stacks):
     script = """
         import sys, time
