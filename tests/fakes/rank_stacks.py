@@ -155,18 +155,18 @@ def choose(what, draw):
 
 
 class FrameTable:
-    """A file's frames. As in a recording, each process has its own."""
+    """A file's frames. As in a recording, processes share those that are equal."""
 
     def __init__(self):
         self.rows, self._ids, self._innermost = [], {}, {}
 
-    def id_of(self, pid, chosen):
-        if (pid, chosen) not in self._innermost:
+    def id_of(self, chosen):
+        if chosen not in self._innermost:
             parent = 0
             for line in _STACKS[chosen[0]][chosen[1]]:
-                if (pid, parent, line) not in self._ids:
-                    self._ids[pid, parent, line] = len(self.rows) + 1
+                if (parent, line) not in self._ids:
+                    self._ids[parent, line] = len(self.rows) + 1
                     self.rows.append(Frame(len(self.rows) + 1, parent, **line._asdict()))
-                parent = self._ids[pid, parent, line]
-            self._innermost[pid, chosen] = parent
-        return self._innermost[pid, chosen]
+                parent = self._ids[parent, line]
+            self._innermost[chosen] = parent
+        return self._innermost[chosen]

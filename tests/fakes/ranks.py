@@ -30,7 +30,7 @@ ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4
 _HOST_MS = {"load": 2, "forward": 15, "backward": 20, "optimizer": 3}
 _FORWARD_MS, _BACKWARD_MS, _TRANSFER_MS, _OPTIMIZER_MS = 30, 60, 6, 4
 _KERNELS_A_PASS = 12
-_STACK_NS, _COUNTER_NS, _POLL_NS = 10 * MS, MS, 100 * MS
+_STACK_NS, _WORKER_STACK_NS, _POLL_NS = 5 * MS, 40 * MS, 100 * MS
 _CLOCK_EVENTS = (
     *("applications_clocks", "display_clocks", "hardware_slowdown", "hardware_thermal", "idle"),
     *("power_brake", "power_cap", "software_thermal", "sync_boost"),
@@ -57,6 +57,8 @@ class SyntheticJob:
     seconds: float = 5.0
     counters: bool = True
     kernels: bool = False
+    counter_seconds: float = 0.001
+    reading_seconds: float = 0.1  # a daemon reads NVML once a second
     workers: int = 0  # a loader's processes, for each rank
     job: str = "4242"
     start_ns: int = EPOCH_NS
@@ -189,6 +191,7 @@ class _RankRecorder:
         self._steps = job.steps_of(rank)
         self._random = np.random.default_rng([job.seed, rank])
         self._polls = np.arange(0, self._end + 1, _POLL_NS)
+        self._reads = np.arange(0, self._end + 1, round(job.reading_seconds * 1e9))
 
     def record(self):
         job, pid = self._job, self._pid
@@ -210,7 +213,7 @@ class _RankRecorder:
         self._main_process()
         for process in processes[1:]:
             self._worker(process.pid)
-        self._rows(PLACEMENTS, pid, self._polls[:-1], self._polls[:-1], device=self._device, others=0)
+        self._rows(PLACEMENTS, pid, self._reads[:-1], self._reads[:-1], device=self._device, others=0)
         self._readings()
         if job.counters:
             self._counters()
@@ -226,12 +229,13 @@ class _RankRecorder:
 
     def _thread(self, pid, number, name, doings):
         """Samples a thread, which does each of `doings` from its time on. Those that say None are unseen."""
-        times = np.arange(self._random.integers(_STACK_NS), self._end, _STACK_NS)
+        every = _STACK_NS if pid == self._pid else _WORKER_STACK_NS
+        times = np.arange(self._random.integers(every), self._end, every)
         places = np.searchsorted([start for start, _ in doings], times, "right") - 1
         draws = self._random.random(len(times))
         frames = np.array(
             [
-                self._frames.id_of(pid, stacks.choose(what, draw)) if (what := doings[place][1]) else 0
+                self._frames.id_of(stacks.choose(what, draw)) if (what := doings[place][1]) else 0
                 for place, draw in zip(places.tolist(), draws.tolist(), strict=True)
             ]
         )
@@ -250,7 +254,8 @@ class _RankRecorder:
             times = {"cpu_ns": wanted - waiting, "wait_ns": waiting, "io_ns": 0}
             self._rows(THREADS, pid, start, end, [name], thread=pid * 100 + number, name=0, **times)
         limits = {"cores": 1 if starved else 16, "host_cores": 128, "quota_millicores": 0, "throttled_ns": 0}
-        self._rows(CPU_LIMITS, pid, start, end, **limits)
+        if pid == self._pid:
+            self._rows(CPU_LIMITS, pid, start, end, **limits)
 
     def _main_process(self):
         pid, host = self._pid, self._steps.host
@@ -283,7 +288,8 @@ class _RankRecorder:
             yield np.diff(covered) / np.diff(edges)
 
     def _counters(self):
-        edges = np.arange(self._random.integers(_COUNTER_NS), self._end, _COUNTER_NS)
+        every = round(self._job.counter_seconds * 1e9)
+        edges = np.arange(self._random.integers(every), self._end, every)
         compute, collective = self._shares(edges)
         work = compute * self._random.uniform(0.9, 1, len(compute))
         shares = {
@@ -314,7 +320,7 @@ class _RankRecorder:
             "memory_used_bytes": 14_041_284_608.0,
             "power_limit_watts": 700.0,
         }
-        for time, compute, collective in zip(self._polls.tolist(), *self._shares(self._polls), strict=False):
+        for time, compute, collective in zip(self._reads.tolist(), *self._shares(self._reads), strict=False):
             changing = {
                 "utilization_ratio": round(compute + collective, 2),
                 "memory_utilization_ratio": round(0.5 * compute, 2),
@@ -332,7 +338,7 @@ class _RankRecorder:
         names = [f"sm90_xmma_gemm_bf16_layer{number}" for number in range(2 * _KERNELS_A_PASS)]
         names += ["multi_tensor_apply_kernel", ALL_REDUCE]
         doings = ["forward"] * _KERNELS_A_PASS + ["backward"] * _KERNELS_A_PASS + ["optimizer", "backward"]
-        frames = np.array([self._frames.id_of(pid, stacks.choose(what, 0)) for what in doings])
+        frames = np.array([self._frames.id_of(stacks.choose(what, 0)) for what in doings])
         start, end = np.concatenate((steps.compute, steps.collectives)).T
         name = np.append(np.arange(len(steps.compute)) % (len(names) - 1), [-1] * len(steps.collectives))
         whole = (start >= 0) & (end <= self._end)
@@ -357,6 +363,6 @@ class _RankRecorder:
         at = at[(times[at] >= 0) & (times[at + 1] <= self._end)]
         wait = {
             "kind": SYNC_KINDS.index("stream"),
-            "frame": self._frames.id_of(pid, stacks.choose("item", 0)),
+            "frame": self._frames.id_of(stacks.choose("item", 0)),
         }
         self._rows(SYNCS, pid, times[at], times[at + 1], stream=7, correlation=0, **wait)

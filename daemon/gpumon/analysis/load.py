@@ -1,21 +1,23 @@
 """How busy a GPU was, by the best measure that a trace has: its kernels, its counters or NVML."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpumon.analysis.intervals import Spans, busy, recorded, union
+from gpumon.analysis.memo import once_per_trace
 from gpumon.traces.model import Integers, RecordArrays, Trace
 from gpumon.traces.operations import OperationKind
 from gpumon.traces.sampled import COUNTERS, MILLION, PLACEMENTS, UNKNOWN
-from gpumon.traces.samples import SampleTable
 from gpumon.traces.schema import Device
 
 Floats = NDArray[np.float64]
 _BIN_NS = 1_000_000
 _MOST_BINS = 30_000
+_MOST_BINS_OF_ALL_DEVICES, _BINS_OF_EACH_DEVICE = 640_000, 500  # each has that many, if the window does
 _LEAST_COUNTED_RATIO = 0.3  # counters that cover less of the window give way to NVML
 _LEAST_EDGE_NS = 500_000_000  # a shorter one may be only the wait for the first or the last snapshot
 
@@ -34,20 +36,24 @@ class LoadSummary:
 
 class GpuLoad(NamedTuple):
     summary: LoadSummary
-    edges: Integers  # of bins of a millisecond, or longer in a long trace
+    edges: Integers  # of bins of a millisecond, or longer in a long trace or with very many GPUs
     seen: Floats  # the nanoseconds of each bin that were measured
     idle: Floats  # those of them in which the GPU had no work; from NVML, the same share of every bin
+    resolution_ns: float  # the length of a bin, or of a sample of the counters if that is longer
 
     @property
     def is_estimate(self) -> bool:
         return self.summary.measured_by == "nvml"
 
 
+@once_per_trace
 def bin_edges(trace: Trace) -> Integers:
-    bins = min(max((trace.end - trace.start) // _BIN_NS, 1), _MOST_BINS)
+    share = max(_MOST_BINS_OF_ALL_DEVICES // max(len(trace.devices), 1), _BINS_OF_EACH_DEVICE)
+    bins = min(max((trace.end - trace.start) // _BIN_NS, 1), _MOST_BINS, share)
     return np.linspace(trace.start, trace.end, bins + 1).astype(np.int64)
 
 
+@once_per_trace
 def time_on_gpu(trace: Trace, device: Device) -> tuple[int, int]:
     """The window, less what may be the job's start-up and exit."""
     listed, work = trace.samples[PLACEMENTS].where("device", device.id), trace.work_on(device)
@@ -82,13 +88,18 @@ def _time_at_work(trace: Trace, device: Device, work: RecordArrays) -> tuple[int
     return max(int(start), opened), min(int(end), closed)
 
 
+@once_per_trace
 def load_of(trace: Trace, device: Device) -> GpuLoad | None:
     start, end = time_on_gpu(trace, device)
     bins = bin_edges(trace)
     edges = bins.clip(start, end)  # so the bins outside that time are empty
     counters = trace.samples[COUNTERS].where("device", device.id)
     counters = counters.only((counters.duration > 0) & (counters["engine_ppm"] != UNKNOWN))
-    counted = _spread(counters, np.ones(len(counters)), edges)
+    times = np.maximum.accumulate(np.column_stack((counters["start_ns"], counters["end_ns"])).ravel())
+    spread = partial(_spread, times.astype(float), edges.astype(float))
+    lengths = counters.duration
+    counted = spread(lengths)
+    weights = _time_inside(times, lengths, start, end)
     has_counters = counted.sum() > _LEAST_COUNTED_RATIO * (end - start)
 
     def reading(name: str) -> float | None:
@@ -99,9 +110,7 @@ def load_of(trace: Trace, device: Device) -> GpuLoad | None:
     def mean(name: str, *columns: str) -> float | None:
         if not has_counters or any((counters[each] == UNKNOWN).any() for each in columns):
             return reading(name)
-        return float(
-            sum(_spread(counters, counters[each] / MILLION, edges).sum() for each in columns) / counted.sum()
-        )
+        return float(sum((counters[each] * weights).sum() for each in columns) / MILLION / counted.sum())
 
     measured_by: Literal["kernels", "counters", "nvml"]
     if "kernels" in trace.recorded and len(work := trace.work_on(device)):
@@ -109,7 +118,7 @@ def load_of(trace: Trace, device: Device) -> GpuLoad | None:
         idle = seen - busy(work).covered(edges[:-1], edges[1:])
     elif has_counters:
         measured_by, seen = "counters", counted
-        idle = seen - _spread(counters, counters["engine_ppm"] / MILLION, edges)
+        idle = seen - spread(counters["engine_ppm"] / MILLION * lengths)
     else:
         # Under MIG there is no utilization, and the engine's activity measures the same.
         ratios = (reading(name) for name in ("utilization_ratio", "engine_active_ratio"))
@@ -127,19 +136,27 @@ def load_of(trace: Trace, device: Device) -> GpuLoad | None:
         sm_active_ratio=mean("sm_active_ratio", "sm_ppm"),
         tensor_active_ratio=mean("tensor_active_ratio", "tensor_ppm"),
         dram_active_ratio=mean("dram_active_ratio", "dram_read_ppm", "dram_write_ppm"),
-        pcie_bytes_per_second=float(moved.sum() / counters.duration.sum() * 1e9)
+        pcie_bytes_per_second=float(moved.sum() / lengths.sum() * 1e9)
         if has_counters and (moved >= 0).all()
         else None,
     )
-    return GpuLoad(summary, bins, seen, idle)
+    sample_ns = lengths.sum() / len(lengths) if measured_by == "counters" else 0
+    return GpuLoad(summary, bins, seen, idle, resolution_ns=float(max(bins[1] - bins[0], sample_ns)))
 
 
-def _spread(samples: SampleTable, shares: Floats, edges: Integers) -> Floats:
-    """The nanoseconds that fall in each bin, when each sample counts for that share of its length."""
-    if not len(samples):
+def _spread(times: Floats, edges: Floats, amounts: Floats | Integers) -> Floats:
+    """How much of the samples' amounts falls in each bin. `times` has each one's start and end, in order."""
+    if not len(amounts):
         return np.zeros(len(edges) - 1)
-    after = np.cumsum(shares * samples.duration)
-    times = np.maximum.accumulate(np.column_stack((samples["start_ns"], samples["end_ns"])).ravel())
-    totals = np.column_stack((after - shares * samples.duration, after)).ravel()
-    spread: Floats = np.diff(np.interp(edges, times, totals))
+    after = np.cumsum(amounts, dtype=float)
+    totals = np.interp(edges, times, np.column_stack((after - amounts, after)).ravel())
+    spread: Floats = totals[1:] - totals[:-1]
     return spread
+
+
+def _time_inside(times: Integers, lengths: Integers, start: int, end: int) -> Floats:
+    """Of each sample's length, the part that lies between the two times."""
+    first, last, inside = times[::2], times[1::2], times.clip(start, end)
+    whole = (first >= start) & (last <= end)
+    shares: Floats = np.where(whole, 1.0, (inside[1::2] - inside[::2]) / np.maximum(last - first, 1))
+    return shares * lengths

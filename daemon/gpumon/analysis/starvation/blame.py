@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumon.analysis.load import Floats, GpuLoad
-from gpumon.analysis.sites import Doing, Site, shares_package, site_of
+from gpumon.analysis.sites import Doing, Site, shares_package
+from gpumon.analysis.starvation.timeline import PythonThread, StackTimeline, timeline_of
 from gpumon.traces.model import Integers, Mask, Trace, TraceProcess
-from gpumon.traces.sampled import STACKS
 
 _EMPTY_RATIO = 0.98  # a bin that is this idle is part of a gap
 _GAP_NS = 2_000_000
@@ -36,58 +36,20 @@ class IdleShare(NamedTuple):
     process: int | None
     bins: Integers
     idle: Floats  # in each of those bins
+    total: float
     waiter: Site | None = None  # the feeder that waited for this stack, in another thread or process
 
-    @property
-    def total(self) -> float:
-        return float(self.idle.sum())
 
-
-class PythonThread(NamedTuple):
-    process: int
-    name: str
-    frames: Integers  # its innermost frame in each bin, or 0
-    doing: Integers
-    changes: bool  # whether it had more than one stack
-
-    @property
-    def with_gpu(self) -> Mask:
-        mask: Mask = (self.doing == Doing.LAUNCHING) | (self.doing == Doing.SYNCHRONISING)
-        return mask
-
-
-class StackTimeline:
-    """Every Python thread's stack, in the bins of a GPU's load."""
-
-    def __init__(self, trace: Trace, edges: Integers) -> None:
-        self._trace, self._middles = trace, (edges[:-1] + edges[1:]) // 2
-        self.site = cache(lambda frame: site_of(trace.samples.stack(frame)))
-
-    def threads(self, processes: Sequence[TraceProcess]) -> Iterator[PythonThread]:
-        stacks = self._trace.samples[STACKS]
-        for process in processes:
-            own = stacks.where("process", process.id)
-            for thread in np.unique(own["thread"]):
-                rows = own.only(own["thread"] == thread)
-                frames, places = np.unique(rows["frame"], return_inverse=True)
-                doing = np.array([self.site(frame).doing for frame in frames.tolist()], np.int8)[places]
-                name = self._trace.samples.names.get(int(rows["name"][0]), "")
-                if name == "MainThread" or (doing != Doing.PARKED).any():
-                    row = np.searchsorted(rows["start_ns"], self._middles, "right") - 1
-                    seen = (row >= 0) & (rows["end_ns"][row] > self._middles)
-                    yield PythonThread(
-                        process=process.id,
-                        name=name,
-                        frames=rows["frame"].astype(np.int32)[row] * seen,
-                        doing=doing[row] * seen,
-                        changes=len(frames) > 1,
-                    )
-
-
-def bins_by_frame(frames: Integers, bins: Integers) -> Iterator[tuple[int, Integers]]:
-    bins = bins[np.argsort(frames[bins], kind="stable")]
-    for group in np.split(bins, np.flatnonzero(np.diff(frames[bins])) + 1) if len(bins) else ():
-        yield int(frames[group[0]]), group
+def _bins_by_frame(frames: Integers, idle: Floats) -> Iterator[tuple[int, Integers, Floats, float]]:
+    """Each frame of the bins that have idle time, with those bins, their times and the sum of these."""
+    if len(bins := (idle > 0).nonzero()[0]):
+        bins = bins[frames[bins].argsort(kind="stable")]
+        frames, idle = frames[bins], idle[bins]
+        starts = [0, *((frames[1:] != frames[:-1]).nonzero()[0] + 1).tolist()]
+        totals = np.add.reduceat(idle, starts).tolist()
+        parts = map(slice, starts, [*starts[1:], None])
+        for frame, part, total in zip(frames[starts].tolist(), parts, totals, strict=True):
+            yield frame, bins[part], idle[part], total
 
 
 def feeders_among(threads: Sequence[PythonThread]) -> list[PythonThread]:
@@ -113,18 +75,19 @@ def feeders_among(threads: Sequence[PythonThread]) -> list[PythonThread]:
 
 def job_of(trace: Trace, processes: Sequence[TraceProcess], apart: Collection[int]) -> list[TraceProcess]:
     """With their descendants, but for those that are `apart` and theirs."""
-    left_out = trace.family_of(
-        [it for it in trace.family_of(processes) if it.id in apart and it not in processes]
-    )
-    return [each for each in trace.family_of(processes) if each in processes or each not in left_out]
+    family, own = trace.family_of(processes), {each.id for each in processes}
+    left_out = {
+        each.id for each in trace.family_of([it for it in family if it.id in apart and it.id not in own])
+    }
+    return [each for each in family if each.id in own or each.id not in left_out]
 
 
 def blame(
     trace: Trace, load: GpuLoad, users: Sequence[TraceProcess], family: Sequence[TraceProcess]
 ) -> list[IdleShare]:
     """The shares add up to the idle time. `users` are the processes of `family` that are on the GPU."""
-    timeline = StackTimeline(trace, load.edges)
-    threads = list(timeline.threads(family))
+    timeline = timeline_of(trace)
+    threads = timeline.threads(family)
     on_gpu = {process.id for process in users}
     feeders = feeders_among([thread for thread in threads if thread.process in on_gpu])
     feeding = {feeder.process for feeder in feeders}
@@ -168,6 +131,7 @@ class _Blame:
         self._in_gap, self._may_wait = gap_ns > 0, gap_ns < _NO_WAIT_NS
         self._feeders = [each._replace(frames=each.frames[look], doing=each.doing[look]) for each in feeders]
         self._helpers = helpers
+        self._hides_gaps = load.is_estimate or load.resolution_ns > _GAP_NS
 
     def shares(self) -> Iterator[IdleShare]:
         nobody = np.zeros(len(self._bins), int)
@@ -182,7 +146,8 @@ class _Blame:
         idle = self._estimate(blamed) if self._load.is_estimate else self._load.idle
         for cause, chosen in ((Cause.GAP, self._in_gap), (Cause.LAUNCH, ~self._in_gap)):
             bins = self._bins[chosen & (blamed == 0) & (idle > 0)]
-            yield IdleShare(Cause.GAP if self._load.is_estimate else cause, None, None, bins, idle[bins])
+            known = Cause.GAP if self._load.is_estimate else cause
+            yield IdleShare(known, None, None, bins, idle[bins], float(idle[bins].sum()))
         each_idle = idle / np.maximum(blamed, 1)
         for feeder, is_active, is_parked in zip(self._feeders, active, parked, strict=True):
             yield from self._of_feeder(feeder, each_idle * is_active)
@@ -220,7 +185,8 @@ class _Blame:
 
     def _of_feeder(self, feeder: PythonThread, idle: Floats) -> Iterator[IdleShare]:
         waiting = (feeder.doing == Doing.SYNCHRONISING) & self._may_wait
-        gap = ~waiting & (feeder.doing == Doing.WORKING if self._load.is_estimate else self._in_gap)
+        # Where a gap can't be seen, being shorter than a bin, only the stack tells it from late launches.
+        gap = ~waiting & (self._in_gap | ((feeder.doing == Doing.WORKING) & self._hides_gaps))
         last_wait = np.maximum.accumulate(np.where(waiting, self._bins, 0))
         # Without that wait the host would have been ahead by its length, and no further.
         length = last_wait - np.maximum.accumulate(np.where(waiting, -1, self._bins))[last_wait]
@@ -258,5 +224,5 @@ class _Blame:
     def _by_stack(
         self, cause: Cause, thread: PythonThread, frames: Integers, idle: Floats
     ) -> Iterator[IdleShare]:
-        for frame, bins in bins_by_frame(frames, self._bins[idle > 0]):
-            yield IdleShare(cause, self._site(frame), thread.process, bins, idle[bins])
+        for frame, bins, times, total in _bins_by_frame(frames, idle):
+            yield IdleShare(cause, self._site(frame), thread.process, bins, times, total)

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpumon.analysis.breakdown import Breakdown, divide
 from gpumon.analysis.intervals import Spans
+from gpumon.analysis.memo import once_per_trace
 from gpumon.analysis.steps.marks import MarkedSteps, is_inside_a_step, marked_steps
 from gpumon.analysis.steps.period import periodic_steps
 from gpumon.traces.model import Integers, RecordArrays, Trace, seconds
@@ -70,15 +70,9 @@ class Steps:
         return self.mean_breakdown if average == "mean" else self.breakdown
 
 
-_found: WeakKeyDictionary[Trace, dict[int, DeviceSteps | None]] = WeakKeyDictionary()
-
-
+@once_per_trace
 def steps_on(trace: Trace, device: Device) -> DeviceSteps | None:
-    """They are searched for once, and remembered for as long as the trace lives."""
-    found = _found.setdefault(trace, {})
-    if device.id not in found:
-        found[device.id] = _search(trace, trace.work_on(device))
-    return found[device.id]
+    return _search(trace, trace.work_on(device))
 
 
 def _search(trace: Trace, work: RecordArrays) -> DeviceSteps | None:
