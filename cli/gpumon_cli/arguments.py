@@ -21,7 +21,11 @@ class UnknownFlagError(InvalidInputError):
 class Parser(argparse.ArgumentParser):
     """Reports a bad command line as one line, through the same path as every other error."""
 
-    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+    def __init__(
+        self, prog: str, description: str, epilog: str | None = None, *, intermixed: bool = False
+    ) -> None:
+        """`intermixed` lets flags stand between the values of a list such as a command's files."""
+        self._intermixed = intermixed
         super().__init__(
             prog=prog,
             description=description,
@@ -31,7 +35,9 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        args, unknown = self.parse_known_args(argv)
+        args, unknown = (self.parse_known_intermixed_args if self._intermixed else self.parse_known_args)(
+            argv
+        )
         if unknown:
             raise UnknownFlagError(unknown, self.prog)
         return args

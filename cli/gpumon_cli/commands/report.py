@@ -1,7 +1,9 @@
 """`gpumon report`: summarise a trace, advise on it, draw it or compare it with another."""
 
 import argparse
+import os
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +11,9 @@ from gpumon.analysis.advice import advise, analyse
 from gpumon.analysis.comparison import NamedReport, compare
 from gpumon.analysis.summary import summarise
 from gpumon.errors import InvalidInputError, NotFoundError
-from gpumon.traces.loading import load, select
+from gpumon.traces.joining.files import load_together
+from gpumon.traces.loading import select
+from gpumon.traces.model import Trace
 from gpumon_cli import demo
 from gpumon_cli.arguments import Parser, positive_number, seconds_from_zero, whole_number, whole_numbers
 from gpumon_cli.destination import Destination, is_same_file
@@ -21,28 +25,33 @@ _KERNEL_ROWS, _OTHER_ROWS = 15, 5
 _EXAMPLES = """examples:
   gpumon report run.gpumon
   gpumon report run.gpumon --html run.html
+  gpumon report traces/                  # those of several ranks or nodes, joined
   gpumon report after.gpumon --compare before.gpumon
   gpumon report rank0.pt.trace.json.gz --from 1.5 --to 2 --json"""
 
 
 def parser() -> Parser:
     parser = Parser(
-        "gpumon report", "Show where a trace's time went and what to fix. Needs no GPU.", _EXAMPLES
+        "gpumon report",
+        "Show where a trace's time went and what to fix. Needs no GPU.",
+        _EXAMPLES,
+        intermixed=True,
     )
     add = parser.add_argument
     add(
-        "file",
+        "files",
         metavar="FILE",
-        nargs="?",
+        nargs="*",
         type=Path,
-        help="a trace of gpumon's, PyTorch's or JAX's profiler, or an SQLite export of Nsight Systems",
+        help="a trace of gpumon's, PyTorch's or JAX's profiler, or an SQLite export of Nsight Systems; "
+        "several files, or a folder of them, are joined",
     )
     add("--demo", action="store_true", help="report on a recording of a real GPU, in place of FILE")
     add(
         "--compare",
         metavar="BASELINE",
         type=Path,
-        help="say whether the job got faster since this trace, and why",
+        help="say whether the job got faster since this trace or folder of traces, and why",
     )
 
     add = parser.add_argument_group("filters").add_argument
@@ -53,6 +62,14 @@ def parser() -> Parser:
         action="extend",
         default=[],
         help="only these processes: PID[,PID...]",
+    )
+    add(
+        "--rank",
+        metavar="N",
+        type=whole_numbers,
+        action="extend",
+        default=[],
+        help="only these ranks: N[,N...]",
     )
     add(
         "--device",
@@ -96,25 +113,28 @@ def parser() -> Parser:
 
 
 def run(args: argparse.Namespace) -> int:
-    if bool(args.file) == args.demo:
-        raise InvalidInputError("name one trace file, or pass --demo (see `gpumon report --help`)")
-    path = args.file or demo.TRACE
+    if bool(args.files) == args.demo:
+        raise InvalidInputError(
+            "name trace files or their folder, or pass --demo (see `gpumon report --help`)"
+        )
+    paths = args.files or [demo.TRACE]
     if args.html and args.chrome and is_same_file(args.html, args.chrome):
         raise InvalidInputError(f"{args.chrome} is already the other output; choose another name")
-    inputs = list(filter(None, (path, args.compare)))
+    # A trace in a folder is kept safe by its content, so that a page there can be written again.
+    inputs = list(filter(None, (*paths, args.compare)))
     html = args.html and Destination(args.html, inputs)
     export = args.chrome and Destination(args.chrome, inputs, export=True)
-    trace = select(
-        load(path), pids=args.pid, devices=args.device, from_seconds=args.start, to_seconds=args.end
-    )
+    trace = _narrowed(_load(paths, args), args, pids=args.pid)
     if html:
         page.require_fit(trace)
-    title = demo.TITLE if args.demo else path.name
+    title = demo.TITLE if args.demo else _title(paths)
     summary, analysis = summarise(trace), analyse(trace)
     advice, comparison = analysis.advice, None
     if args.compare:
         # Two runs often leave files of one name in different folders.
-        names = (str(path), str(args.compare)) if title == args.compare.name else (title, args.compare.name)
+        names = title, _title([args.compare])
+        if names[0] == names[1]:
+            names = str(paths[0]), str(args.compare)
         comparison = compare(NamedReport(names[0], summary, advice), _baseline(args, names[1]))
 
     if html:
@@ -142,11 +162,26 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _load(paths: Sequence[Path], args: argparse.Namespace) -> Trace:
+    return load_together(paths, outputs=list(filter(None, (args.html, args.chrome))))
+
+
+def _narrowed(trace: Trace, args: argparse.Namespace, *, pids: Sequence[int] = ()) -> Trace:
+    return select(
+        trace, pids=pids, ranks=args.rank, devices=args.device, from_seconds=args.start, to_seconds=args.end
+    )
+
+
+def _title(paths: Sequence[Path]) -> str:
+    first = os.path.basename(os.path.abspath(paths[0])) or str(paths[0])
+    return first if len(paths) == 1 else f"{first} and {len(paths) - 1:,} more"
+
+
 def _baseline(args: argparse.Namespace, name: str) -> NamedReport:
-    whole = load(args.compare)
+    whole = _load([args.compare], args)
     try:
         # The baseline is another run with other PIDs, so --pid does not apply.
-        trace = select(whole, devices=args.device, from_seconds=args.start, to_seconds=args.end)
+        trace = _narrowed(whole, args)
     except (InvalidInputError, NotFoundError) as error:
         raise type(error)(error.reason, error.action, subject=str(args.compare)) from error
     return NamedReport(name, summarise(trace), advise(trace))

@@ -71,6 +71,7 @@ class TraceBuilder:
         readings: dict[tuple[int, str], ReadingSeries],
         samples: Samples = _NO_SAMPLES,
         gpu_failures: Sequence[GpuFailure] = (),
+        all_devices_are_used: bool = False,
     ) -> Trace:
         """The trace's window covers every record and each time in `window`."""
         gpu, cpu = self._sorted(on_gpu=True), self._sorted(on_gpu=False)
@@ -85,6 +86,7 @@ class TraceBuilder:
         # A GPU that a process was on stays though it ran no kernel, since it may be a hung rank's.
         used |= described.keys() & samples[PLACEMENTS]["device"].tolist()
         used |= {each.device for each in gpu_failures}
+        used |= described.keys() if all_devices_are_used else set()
         return Trace(
             source=source,
             hosts=hosts,

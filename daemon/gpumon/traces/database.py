@@ -11,9 +11,10 @@ from gpumon.traces.builder import TraceBuilder
 from gpumon.traces.errors import InvalidTraceError
 from gpumon.traces.jobs import name_jobs
 from gpumon.traces.kinds import CUPTI_KINDS, RecordKind
-from gpumon.traces.model import Integers, Lane, ReadingSeries, RecordArrays, Trace, TraceProcess
+from gpumon.traces.model import Integers, Lane, RecordArrays, Trace, TraceProcess
+from gpumon.traces.sample_tables import read_readings, read_samples
 from gpumon.traces.sampled import SAMPLED_KINDS, Frame
-from gpumon.traces.samples import Samples, SampleTable, sample_columns
+from gpumon.traces.samples import Samples
 from gpumon.traces.schema import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -32,7 +33,7 @@ _STAND_INS = {
     "devices": {"host": str(OWN_HOST)},
     **{kind.table: {"process": "pid"} for kind in CUPTI_KINDS},
 }
-_LATER_TABLES = ("hosts", "absent_hosts", "gpu_failures")
+_LATER_TABLES = ("hosts", "absent_hosts", "notes", "gpu_failures")
 # CUPTI gives a time of zero to a record that it could not complete.
 _START = "CASE WHEN start_ns>0 THEN start_ns ELSE -1 END"
 _DURATION = "end_ns-start_ns"
@@ -70,6 +71,9 @@ class _TraceReader:
         about = next(self._rows("trace", texts=("host", "recorded"), numbers=("start_ns", "end_ns")), None)
         if about is None:
             raise ValueError("its recording never began")
+        self._builder.notes += [
+            row["text"] for row in self._rows("notes", texts=["text"], numbers=()) if row["text"]
+        ]
         if about["end_ns"] is None:
             self._builder.notes.append("The recording was not finished: the last record ends the window.")
         self._names.update(self._database.execute("SELECT id, CAST(text AS TEXT) FROM names"))
@@ -94,9 +98,10 @@ class _TraceReader:
             window=[int(time) for time in window if time is not None],
             processes=name_jobs(self._processes.values()),
             devices=[Device(**row) for row in self._rows("devices", texts=texts, numbers=numbers)],
-            readings=self._readings(),
+            readings=read_readings(self._file),
             samples=self._samples(),
             gpu_failures=self._gpu_failures(),
+            all_devices_are_used=len(hosts) > 1,
         )
         absent = self._rows("absent_hosts", texts=AbsentHost._fields, numbers=())
         return replace(
@@ -121,21 +126,20 @@ class _TraceReader:
         return [blank._replace(**_known(row)) for row in rows if row["device"] is not None]
 
     def _samples(self) -> Samples:
-        tables = {}
-        for kind in SAMPLED_KINDS:
-            names = sample_columns(kind)
-            if self._file.columns_of(kind.table) and (chunks := list(self._file.chunks(kind.table, names))):
-                table = SampleTable({name: np.concatenate([each[name] for each in chunks]) for name in names})
-                table = table.only((table["start_ns"] > 0) & (table.duration >= 0))
-                tables[kind.table] = table.only(np.argsort(table["start_ns"], kind="stable"))
+        tables = {kind.table: table for kind in SAMPLED_KINDS if (table := read_samples(self._file, kind))}
         return Samples(tables, self._frames, self._names)
 
     def _read_frames(self) -> None:
-        numbers = ("id", "parent", "line", "synchronises")
-        for row in self._rows("frames", texts=("file", "function", "text"), numbers=numbers):
-            frame = Frame(id=0, parent=0, file="", function="", line=0)._replace(**_known(row))
-            if frame.parent < frame.id:  # so that no stack is endless
-                self._frames[frame.id] = frame
+        """Many ranks have many frames, and so each becomes a `Frame` with no step between."""
+        texts = [f"ifnull(CAST({name} AS TEXT), '')" for name in ("file", "function")]
+        number, parent, line = (
+            f"abs(CAST(ifnull({name}, 0) AS INTEGER))" for name in ("id", "parent", "line")
+        )
+        rows = self._database.execute(
+            f"SELECT {number}, {parent}, {', '.join(texts)}, {line}, synchronises != 0, CAST(text AS TEXT) "
+            f"FROM frames WHERE {parent} < {number}"  # so that no stack is endless
+        )
+        self._frames = {frame.id: frame for frame in map(Frame._make, rows)}
 
     def _known_frames(self, ids: Integers) -> Integers:
         """An id that `frames` lacks becomes 0, as does one too large for a record to hold."""
@@ -211,14 +215,3 @@ class _TraceReader:
                 queued=chunk.get(_QUEUED, zeros - 1),
             )
             self._builder.add(records, on_gpu=on_gpu)
-
-    def _readings(self) -> dict[tuple[int, str], ReadingSeries]:
-        times, values = defaultdict(list), defaultdict(list)
-        for device, reading, time, value in self._database.execute(
-            "SELECT device, reading, time_ns, value FROM readings WHERE abs(value) < 1e300 ORDER BY time_ns"
-        ):
-            times[device, str(reading)].append(time)
-            values[device, str(reading)].append(value)
-        return {
-            key: ReadingSeries(np.array(times[key], np.int64), np.array(values[key], float)) for key in times
-        }

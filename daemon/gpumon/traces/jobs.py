@@ -5,6 +5,8 @@ from collections.abc import Collection
 
 from gpumon.traces.model import TraceProcess
 
+MOST_RANKS = 10**7  # a larger number is nobody's rank or world size
+
 
 def name_jobs(processes: Collection[TraceProcess]) -> list[TraceProcess]:
     """The name is their Slurm job's or their pod's, unless that is too wide or too narrow for them.

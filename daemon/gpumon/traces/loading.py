@@ -1,6 +1,6 @@
 """Opens a trace of any format, and narrows it to a process, a device or a stretch of time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,8 @@ from gpumon.traces.foreign import refuse_foreign_database
 from gpumon.traces.formats import SQLITE_MAGIC
 from gpumon.traces.model import Lane, RecordArrays, Trace, seconds
 from gpumon.traces.profilers import chrome_trace, nsight
+
+_MOST_LISTED = 32
 
 
 def load(path: Path) -> Trace:
@@ -46,12 +48,14 @@ def select(
     trace: Trace,
     *,
     pids: Collection[int] = (),
+    ranks: Collection[int] = (),
     devices: Collection[int] = (),
     from_seconds: float | None = None,
     to_seconds: float | None = None,
 ) -> Trace:
     """A PID keeps every process that has it. Records are cut at the times, counted from the start."""
     _require("process", pids, sorted({process.pid for process in trace.processes}))
+    _require("rank", ranks, sorted({each.rank for each in trace.processes if each.rank is not None}))
     _require("device", devices, [device.id for device in trace.devices])
     start = trace.start if from_seconds is None else round(min(from_seconds * 1e9, trace.end))
     end = trace.end if to_seconds is None else round(min(to_seconds * 1e9, trace.end))
@@ -60,11 +64,17 @@ def select(
         raise InvalidInputError(f"the time range is empty: the trace runs from 0 to {seconds(trace.end):g} s")
 
     users = {device.id: {process.id for process in trace.users_of(device)} for device in trace.devices}
-    kept_ids = {process.id for process in trace.processes if not pids or process.pid in pids}
+    kept_ids = {
+        each.id
+        for each in trace.processes
+        if (not pids or each.pid in pids) and (not ranks or each.rank in ranks)
+    }
+    if pids and ranks and not kept_ids:
+        raise NotFoundError("no process has both one of those PIDs and one of those ranks")
     kept_devices = set(devices or (device.id for device in trace.devices))
-    if devices and not pids:
+    if devices and not (pids or ranks):
         kept_ids = {process for device in devices for process in users[device]} or kept_ids
-    if pids and not devices:
+    if (pids or ranks) and not devices:
         kept_devices &= {device for device, ids in users.items() if ids & kept_ids} or kept_devices
     kept_ids = {each.id for each in trace.family_of([it for it in trace.processes if it.id in kept_ids])}
 
@@ -100,9 +110,9 @@ def select(
     )
 
 
-def _require(what: str, wanted: Collection[int], present: Collection[int]) -> None:
+def _require(what: str, wanted: Collection[int], present: Sequence[int]) -> None:
     for number in wanted:
         if number not in present:
-            raise NotFoundError(
-                f"the trace has no {what} {number}; it has {', '.join(map(str, present)) or 'none'}"
-            )
+            listed = ", ".join(map(str, present[:_MOST_LISTED])) or "none"
+            more = f", and {len(present) - _MOST_LISTED:,} more" * (len(present) > _MOST_LISTED)
+            raise NotFoundError(f"the trace has no {what} {number}; it has {listed}{more}")

@@ -8,7 +8,8 @@ from gpumon.traces.kinds import CUPTI_KINDS, RecordKind
 
 APPLICATION_ID = int.from_bytes(b"gpmT")
 FORMAT_VERSION = 2
-OWN_HOST = 0  # the id of the host that wrote the file, on whose clock all its times are
+OWN_HOST = 0  # the id of the host that wrote the file, or of the first in a joined one
+PAGE_BYTES = 16384
 
 # A released column keeps its position, so a new one goes last.
 _FIXED_TABLES = """
@@ -46,6 +47,7 @@ CREATE TABLE processes (
     ended_ns INTEGER  -- when the process was found to have ended; NULL if it outlived the recording
 );
 CREATE TABLE absent_hosts (name TEXT NOT NULL, reason TEXT NOT NULL);  -- they were asked, and gave no trace
+CREATE TABLE notes (text TEXT NOT NULL);  -- what a reader of a joined trace should know of its parts
 CREATE TABLE gpu_failures (
     device INTEGER,
     time_ns INTEGER,  -- when the recording first saw it
@@ -151,6 +153,10 @@ def table_definition(kind: RecordKind) -> str:
 
 
 SCHEMA = _FIXED_TABLES + "\n".join(map(table_definition, CUPTI_KINDS))
+NEW_FILE = (
+    f"PRAGMA synchronous = OFF; PRAGMA page_size = {PAGE_BYTES}; BEGIN; {SCHEMA}"
+    f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+)
 
 
 def record_tables(database: sqlite3.Connection) -> list[str]:

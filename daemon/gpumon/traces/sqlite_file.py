@@ -29,17 +29,17 @@ class SqliteFile:
         return {name for (name,) in self.connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
 
     def check_size(self, tables: Iterable[str]) -> None:
-        if (records := sum(map(self._last_row, tables))) > MAX_RECORDS:
+        if (records := sum(map(self.last_row, tables))) > MAX_RECORDS:
             raise TraceTooLargeError(self.path, f"{records:,} records are over the limit of {MAX_RECORDS:,}")
 
-    def _last_row(self, table: str) -> int:
+    def last_row(self, table: str) -> int:
         return max(self.value(f"SELECT max(rowid) FROM {table}") or 0, 0)
 
     def chunks(self, table: str, columns: list[str]) -> Iterator[dict[str, Integers]]:
         # Each column is joined into one string for numpy to parse, so that no value becomes a Python object.
         joined = ", ".join(f"group_concat(ifnull({column}, 0))" for column in columns)
         query = f"SELECT count(*), {joined} FROM {table} WHERE rowid > ? AND rowid <= ?"
-        for first in range(0, self._last_row(table), _CHUNK_ROWS):
+        for first in range(0, self.last_row(table), _CHUNK_ROWS):
             rows, *texts = self.connection.execute(query, (first, first + _CHUNK_ROWS)).fetchone()
             arrays = [np.fromstring(text or "", np.int64, sep=",") for text in texts]
             if any(len(array) != rows for array in arrays):

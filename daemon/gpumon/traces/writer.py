@@ -20,17 +20,18 @@ from gpumon.errors import LimitError, UnavailableError
 from gpumon.traces import schema
 from gpumon.traces.formats import COMPANIONS
 from gpumon.traces.kinds import CUPTI_WORDS, RecordKind
+from gpumon.traces.sample_tables import pack_recording
 from gpumon.traces.sampled import Frame
 from gpumon.traces.schema import OWN_HOST, Device, GpuFailure, TraceHost
 from gpumon.traces.sink import RecordBatch, Sink, Traced
+from gpumon.traces.sqlite_file import SqliteFile
 from gpumon.version import VERSION
 
 _ROWS_PER_INSERT = 60
 _MAX_PARAMETERS = 999  # of a statement, in an old SQLite
 _MAX_REMEMBERED_NAME_CHARACTERS = 32 << 20
-_PAGE_BYTES = 16384
 # A commit logs the last page of each table again, and closing the file takes one more commit.
-_SPARE_BYTES = 20 * _PAGE_BYTES
+_SPARE_BYTES = 20 * schema.PAGE_BYTES
 
 
 class TraceFile(Sink):
@@ -63,10 +64,7 @@ class TraceFile(Sink):
             # With a write-ahead log, a recorder that is killed leaves all that it had committed, and a
             # reader never holds it up.
             self._database.executescript(
-                f"PRAGMA synchronous = OFF; PRAGMA page_size = {_PAGE_BYTES}; BEGIN; {schema.SCHEMA}"
-                f"PRAGMA application_id = {schema.APPLICATION_ID};"
-                f"PRAGMA user_version = {schema.FORMAT_VERSION}; COMMIT;"
-                "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256;"
+                f"{schema.NEW_FILE} PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256;"
             )
             words = [word for word in CUPTI_WORDS if word in kinds]
             recorded = ",".join(words + sorted(kinds.difference(words)))
@@ -160,7 +158,7 @@ class TraceFile(Sink):
             self._database.executemany(insert + one, rows[whole:].tolist())
 
     def _require_room(self, more_bytes: int) -> None:
-        size = self._database.execute("PRAGMA page_count").fetchone()[0] * _PAGE_BYTES + more_bytes
+        size = self._size() + more_bytes
         if more_bytes and self._max_bytes is not None and size > self._max_bytes:
             raise LimitError(f"the trace reached its limit of {self._max_bytes:,} bytes")
         if not self._fits_on_disk(size):
@@ -235,12 +233,27 @@ class TraceFile(Sink):
         else:
             self._draft.keep()
 
+    def _pack(self) -> None:
+        """The copy only makes reading faster, so a file that has no room for it goes without."""
+        if self._failure:
+            return
+        with suppress(OSError, sqlite3.Error), self._database:
+            self._database.execute("BEGIN")
+            pack_recording(SqliteFile(self.path, self._database))
+            size = self._size()
+            if size > (self._max_bytes or size) or not self._fits_on_disk(size):
+                self._database.rollback()
+
+    def _size(self) -> int:
+        return int(self._database.execute("PRAGMA page_count").fetchone()[0]) * schema.PAGE_BYTES
+
     def _finish(self, processes: Sequence[Traced], end_ns: int | None) -> None:
         for process in processes:
             self.process(process)
         with self._writing():
             self._database.execute("UPDATE trace SET end_ns = ?", (end_ns,))
             self._database.commit()
+            self._pack()
             self._database.execute("PRAGMA synchronous = NORMAL")
             try:
                 self._database.execute("PRAGMA journal_mode = DELETE")

@@ -31,13 +31,13 @@ def is_backward(name: str) -> bool:
     return bool(_BACKWARD.match(name))
 
 
+def type_name(written: str) -> str:
+    return _TYPE_NAMES.get(written) or written.removeprefix("c10::").lower()
+
+
 def shapes_text(sizes: Any, types: Any = None) -> str:
     """Such as "bfloat16[8, 64], list[[8], [8]]". Inputs with no dimensions are left out."""
     if not isinstance(sizes, list):
         return ""
     names = map(str, types) if isinstance(types, list) and len(types) == len(sizes) else [""] * len(sizes)
-    return ", ".join(
-        f"{_TYPE_NAMES.get(name) or name.removeprefix('c10::').lower()}{size}"
-        for name, size in zip(names, sizes, strict=True)
-        if size
-    )
+    return ", ".join(f"{type_name(name)}{size}" for name, size in zip(names, sizes, strict=True) if size)

@@ -14,6 +14,7 @@ from gpumon.traces.model import Lane, Trace, TraceProcess
 from gpumon.traces.operations import GPU_KINDS, Operation, OperationKind, copy_operation
 from gpumon.traces.profilers.call_stacks import CalledFunction, CallStacks
 from gpumon.traces.profilers.chrome_events import DraftRecords, id_of, int64, span_of
+from gpumon.traces.profilers.distributed import CollectiveCalls, collective_of, with_rank
 from gpumon.traces.profilers.launches import joined_to_launches, unless_kernels_are_missing
 from gpumon.traces.profilers.library_paths import with_folder
 from gpumon.traces.profilers.limits import with_architecture_limits
@@ -59,6 +60,7 @@ class PytorchEvents:
         self._process_names: dict[int, str] = {}
         self._counter_ranges: Counter[int] = Counter()  # by device
         self._python_calls, self._operator_stacks = CallStacks(), CallStacks(whole_stacks=True)
+        self._collectives = CollectiveCalls()
         self._function = cache(self._number_function)
         self._stack = cache(lambda text: self._operator_stacks.number(_stack(text)))
 
@@ -103,6 +105,8 @@ class PytorchEvents:
             self._cpu.append(
                 (_host_operation(event["cat"], name, args), thread), span, correlation=correlation
             )
+            if kind is OperationKind.RANGE:
+                self._collectives.take(name, args, thread, span)
             if args.get("Call stack"):
                 self._operator_stacks.add(thread, self._stack(str(args["Call stack"])), span)
 
@@ -130,6 +134,7 @@ class PytorchEvents:
         )
         stacks.give_frames(trace)
         trace = unless_kernels_are_missing(joined_to_launches(trace), cause=self._of_counter_ranges())
+        trace = with_rank(self._collectives.given_to_kernels(trace), about.get("distributedInfo"))
         return replace(trace, origin_ns=trace.origin_ns + int64(about.get("baseTimeNanoseconds", 0)))
 
     def _give_work_its_process(self) -> None:
@@ -199,6 +204,7 @@ def _gpu_operation(kind: OperationKind, name: str, args: dict[str, Any]) -> Oper
         registers=int64(args.get("registers per thread", 0)),
         shared_bytes=int64(args.get("shared memory", 0)),
         in_graph=bool(args.get("graph id")),
+        collective=collective_of(args),
     )
 
 
