@@ -89,7 +89,7 @@ def test_each_host_keeps_its_own_records_though_their_pids_and_ids_are_the_same(
         assert contents(trace, only_host=path.stem) == contents(load(path))
     for starts in trace.gpu.start, *(table["start_ns"] for table in trace.samples.tables.values()):
         assert (np.diff(starts) >= 0).all()
-    assert len(trace.samples.frames) < len(load(originals[1]).samples.frames)
+    assert len({frame[1:5] for frame in trace.samples.frames.values()}) == len(trace.samples.frames)
 
 
 def test_a_clock_that_nobody_measured_is_unknown(originals):
