@@ -11,6 +11,9 @@ from gpumon.analysis.intervals import Spans, recorded
 from gpumon.analysis.load import load_of
 from gpumon.analysis.locations import blamed_line, location_of
 from gpumon.analysis.names import short_names
+from gpumon.analysis.ranks.answer import RankGroup
+from gpumon.analysis.ranks.ordinary import explained_by
+from gpumon.analysis.ranks.report import JobReport, RankTime, RankTimeline, job_reports, lines_to_quote
 from gpumon.analysis.rules import RULES
 from gpumon.analysis.rules.device import THROTTLING, throttling
 from gpumon.analysis.rules.host import UNEXPLAINED_IDLE
@@ -20,7 +23,7 @@ from gpumon.analysis.starvation.causes import Starvation
 from gpumon.analysis.starvation.lines import LineTime, line_times
 from gpumon.analysis.steps import steps_on
 from gpumon.analysis.unexplained import unexplained, without_work
-from gpumon.analysis.verdict import Status, verdict_of
+from gpumon.analysis.verdict import Status, verdict_of, with_ranks
 from gpumon.traces.model import Trace
 from gpumon.traces.sampled import STACKS
 from gpumon.traces.schema import Device
@@ -41,12 +44,15 @@ class Advice:
     findings: list[Finding]
     unchecked: list[Unchecked]
     lines: list[LineTime]
+    ranks: list[RankTime]
+    rank_groups: list[RankGroup]  # where ranks differ: the few that do come first
 
 
 class Analysis(NamedTuple):
     advice: Advice
     places: list[Spans]  # for each finding, every stretch of time that it is about
     starvations: list[Starvation]  # of each device whose load is known, where the host was sampled
+    ranks: list[RankTimeline]  # in the order of `advice.ranks`
 
 
 def advise(trace: Trace) -> Advice:
@@ -54,21 +60,40 @@ def advise(trace: Trace) -> Advice:
 
 
 def blamed_frames(trace: Trace) -> set[int]:
-    """The ids of the frames that the findings name."""
-    groups = _ranked(_all_hits(trace, starvations_of(trace)))
-    return {frame for hits in groups if (frame := hits[0].located.frame)}
+    """The ids of the frames that the findings name, or that they may name once other ranks are joined."""
+    jobs = job_reports(trace)
+    groups = _ranked(_unexplained_by(jobs, _all_hits(trace, starvations_of(trace))))
+    lines = {line for job in jobs for line in lines_to_quote(job)}
+    of_ranks = {each.id for each in trace.samples.frames.values() if (each.file, each.line) in lines}
+    return of_ranks | {frame for hits in groups if (frame := hits[0].located.frame)}
 
 
 def analyse(trace: Trace) -> Analysis:
-    starvations = starvations_of(trace)
-    ranked = _ranked(_all_hits(trace, starvations))
+    starvations, jobs = starvations_of(trace), job_reports(trace)
+    ranked = _ranked(_unexplained_by(jobs, _all_hits(trace, starvations)))
     short = short_names(trace.operations) if ranked else {}
     devices = {device.id: device for device in trace.devices}
     findings = [finding_of(hits, short, steps_on(trace, devices[hits[0].device])) for hits in ranked]
     lines = line_times(trace, starvations)
-    status, verdict = verdict_of(trace, findings, starvations, lines)
-    advice = Advice(status, verdict, findings, _unchecked(trace, starvations, lines), lines)
-    return Analysis(advice, [hits[0].hit.places for hits in ranked], starvations)
+    answers = [job.answer for job in jobs]
+    status, verdict = with_ranks(verdict_of(trace, findings, starvations, lines), answers, findings)
+    timelines = [each for job in jobs for each in job.timelines]
+    advice = Advice(
+        status,
+        verdict,
+        findings=[*(each.finding for each in answers if each.finding), *findings],
+        unchecked=_unchecked(trace, starvations, lines),
+        lines=lines,
+        ranks=[each.time for each in timelines],
+        rank_groups=[group for each in answers for group in each.groups],
+    )
+    places = [*(each.places for each in answers if each.finding), *(hits[0].hit.places for hits in ranked)]
+    return Analysis(advice, places, starvations, timelines)
+
+
+def _unexplained_by(jobs: Sequence[JobReport], hits: Sequence[RuleHit]) -> list[RuleHit]:
+    tests = [explained_by(job) for job in jobs if job.answer.finding or job.answer.awaited]
+    return [hit for hit in hits if not any(is_explained(hit) for is_explained in tests)]
 
 
 def starvations_of(trace: Trace) -> list[Starvation]:

@@ -1,12 +1,14 @@
 """A finding, and how a rule's hits on several devices become one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from gpumon.analysis.rules.rule import Hit, Rule
+from gpumon.analysis.sites import SourceLine
 from gpumon.analysis.steps import DeviceSteps
 from gpumon.analysis.units import quantity
 from gpumon.traces.model import seconds
@@ -47,6 +49,9 @@ class Finding:
     location: Location | None
     pids: list[int]  # the processes at fault
     max_saving_seconds_per_step: float | None  # null where most of it lies in no step
+    # Of `straggler` and `hung`: the ranks at fault, and their hosts.
+    ranks: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
 
     @property
     def may_be_start_up(self) -> bool:
@@ -69,6 +74,10 @@ class RuleHit(NamedTuple):
     device: int
     span: int  # the time that the hit is a share of
     located: Located
+
+
+def short_place(line: Location | SourceLine) -> str:
+    return f"{PurePosixPath(line.file).name}:{line.line} in {line.function}"
 
 
 def _saving_per_step(hit: Hit, steps: DeviceSteps | None) -> float | None:

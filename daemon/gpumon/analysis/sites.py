@@ -47,7 +47,7 @@ class Site(NamedTuple):
     @property
     def awaits_requests(self) -> bool:
         last = [each for each in self.stack if not each.file.endswith("/selectors.py")][-1:]
-        return any(_SERVES.search(f"{each.file}:{_plain_name(each)}") for each in last)
+        return any(_SERVES.search(f"{each.file}:{plain_name(each)}") for each in last)
 
     @property
     def is_pooled(self) -> bool:
@@ -66,6 +66,15 @@ def is_users(frame: Frame) -> bool:
     # The script by which pip starts a package's command is no more the user's than the package.
     is_launcher = frame.function == "<module>" and re.search(r"/bin/[^/.]+$", frame.file)
     return not (_STANDARD.search(frame.file) or _LIBRARY.search(frame.file) or is_launcher)
+
+
+def is_standard(frame: Frame) -> bool:
+    return bool(_STANDARD.search(frame.file))
+
+
+def is_framework(frame: Frame) -> bool:
+    """Whether it is in a library that gives the GPU work."""
+    return bool(_GPU_FRAMEWORK.search(frame.file))
 
 
 def site_of(stack: Sequence[Frame]) -> Site:
@@ -92,12 +101,12 @@ def since_fork(stack: Sequence[Frame]) -> Sequence[Frame]:
     starts = (
         place
         for place, each in enumerate(stack)
-        if each.file.endswith("multiprocessing/process.py") and _plain_name(each) == "_bootstrap"
+        if each.file.endswith("multiprocessing/process.py") and plain_name(each) == "_bootstrap"
     )
     return stack[max(starts, default=0) :]
 
 
-def _plain_name(frame: Frame) -> str:
+def plain_name(frame: Frame) -> str:
     """From Python 3.11 on, a method's name comes with its class."""
     return frame.function.rpartition(".")[2]
 
@@ -109,11 +118,11 @@ def _doing(stack: Sequence[Frame], innermost_own: int) -> Doing:
     # A dataset's transforms are modules too, and its tensors are on the host.
     if any(_HOST_WORK.search(each.file) for each in stack):
         return Doing.WORKING
-    if leaf.synchronises or (_plain_name(leaf) in _WAITING_FUNCTIONS and _GPU_FRAMEWORK.search(leaf.file)):
+    if leaf.synchronises or (plain_name(leaf) in _WAITING_FUNCTIONS and _GPU_FRAMEWORK.search(leaf.file)):
         return Doing.SYNCHRONISING
     # What counts is the user's innermost line, unless that is in a model's forward pass. A wrapper such as
     # DDP calls a whole training step as if it were a model, but not by the name `forward`.
-    names = [_plain_name(each) for each in stack]
+    names = [plain_name(each) for each in stack]
     called = names[len(names) - names[::-1].index("_call_impl") :] if "_call_impl" in names else []
     in_framework = any(_GPU_FRAMEWORK.search(each.file) for each in stack[innermost_own:])
     return Doing.LAUNCHING if in_framework or "forward" in called else Doing.WORKING

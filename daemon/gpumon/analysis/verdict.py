@@ -1,14 +1,15 @@
 """The status of a trace, and the sentence that sums it up."""
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gpumon.analysis.breakdown import divide
-from gpumon.analysis.findings import MIN_SAVING_RATIO, Finding, Location
+from gpumon.analysis.findings import MIN_SAVING_RATIO, Finding, short_place
 from gpumon.analysis.load import LoadSummary, window_of
+from gpumon.analysis.ranks.answer import Outcome, RankAnswer
+from gpumon.analysis.sites import SourceLine
 from gpumon.analysis.starvation.causes import NORMAL_IDLE_RATIO, Starvation
 from gpumon.analysis.starvation.lines import LineTime
 from gpumon.analysis.units import duration
@@ -16,11 +17,12 @@ from gpumon.traces.model import Trace, seconds
 from gpumon.traces.sampled import STACKS
 from gpumon.traces.schema import Device
 
-Status = Literal["healthy", "improvable", "idle", "unknown"]
+Status = Literal["healthy", "improvable", "idle", "hung", "unknown"]
 _NO_WORK_RATIO = 0.995
 # A kernel that only waits, as for another rank, keeps the engine busy with next to nothing.
 _WAITING_SM_RATIO, _WAITING_DRAM_RATIO = 0.05, 0.01
 _BOUND_RATIO, _SPARSE_SM_RATIO = 0.5, 0.5
+_LOOKS_HEALTHY = " It looks healthy:"
 _CAUSES = {
     "cpu-starved": "for lack of CPU cores",
     "gpu-gaps": "in long gaps",
@@ -41,7 +43,8 @@ def verdict_of(
             return "improvable" if findings else "unknown", sentence + _best_gain(findings)
         return _of_records(trace, findings)
     longest = max((it for it in lines if it.host_seconds), key=lambda it: it.host_seconds or 0, default=None)
-    host = f" The host was most often at {_place(longest)}." if longest else ""
+    usual = longest and SourceLine(longest.file, longest.line, longest.function)
+    host = f" The host was most often at {short_place(usual)}." if usual else ""
     if not starvations:
         why = "NVML gave no reading of it" if trace.devices else "the driver lists these processes on no GPU"
         return "unknown", f"How busy the GPU was is unknown, because {why}.{host}"
@@ -76,6 +79,28 @@ def verdict_of(
     return status, sentence + _best_gain(findings) + doubt + more
 
 
+def with_ranks(
+    ordinary: tuple[Status, str], answers: Sequence[RankAnswer], findings: Sequence[Finding]
+) -> tuple[Status, str]:
+    """`answers` are of the trace's jobs of ranks, the worst first. `findings` are the other rules'."""
+    if not answers:
+        return ordinary
+    (status, sentence), worst = ordinary, answers[0]
+    troubled = sum(each.outcome >= Outcome.STRAGGLER for each in answers[1:])
+    more = f" Other jobs that are slow or hung: {troubled}." if troubled else ""
+    if worst.outcome is Outcome.HUNG:
+        return "hung", worst.sentence + more
+    if worst.outcome is Outcome.STRAGGLER:
+        return "improvable", worst.sentence + more
+    if worst.outcome is Outcome.EVEN:
+        return status, f"{sentence} {worst.sentence}"
+    if worst.groups:  # it explains the GPUs' load, which would only mislead
+        return "improvable" if findings else "unknown", worst.sentence
+    if status == "healthy":
+        status, sentence = "unknown", sentence.partition(_LOOKS_HEALTHY)[0]
+    return status, f"{sentence} {worst.sentence}"
+
+
 def _doubt(trace: Trace, starvations: Sequence[Starvation]) -> str:
     """Why a GPU that is busy does not show that the job is sound."""
     if any(each.others and each.load.summary.measured_by != "kernels" for each in starvations):
@@ -89,16 +114,12 @@ def _doubt(trace: Trace, starvations: Sequence[Starvation]) -> str:
     return ""
 
 
-def _place(line: Location | LineTime) -> str:
-    return f"{PurePosixPath(line.file).name}:{line.line} in {line.function}"
-
-
 def _cause(findings: Sequence[Finding], device: Device, idle_seconds: float) -> str:
     own = (it for it in findings if device.id in it.devices and "idle_seconds" in it.evidence)
     if not (finding := next(own, None)) or finding.rule not in _CAUSES:
         return ""
     share = finding.evidence.get("lost_time_ratio", finding.evidence["idle_seconds"] / idle_seconds)
-    extent, place = "mostly" if share >= 0.5 else "partly", finding.location and _place(finding.location)
+    extent, place = "mostly" if share >= 0.5 else "partly", finding.location and short_place(finding.location)
     if place and "lost_time_ratio" in finding.evidence:  # the host was seen there
         return f", {extent} because of {place}"
     return f", {extent} {_CAUSES[finding.rule]}" + (f", at {place}" if place else "")
@@ -109,7 +130,7 @@ def _best_gain(findings: Sequence[Finding], *, unless: str = "") -> str:
     if not findings or findings[0].rule == "unexplained-idle" or unless in findings[0].evidence:
         return ""
     first = findings[0]
-    place = f" at {_place(first.location)}" if first.location else ""
+    place = f" at {short_place(first.location)}" if first.location else ""
     title = first.title[0].lower() + first.title[1:]
     return f" Up to {first.max_saving_ratio:.0%} of the time could be saved{place}: {title}."
 
@@ -192,5 +213,5 @@ def _of_records(trace: Trace, findings: Sequence[Finding]) -> tuple[Status, str]
         return "unknown", sentence
     return (
         "healthy",
-        f"{sentence} It looks healthy: no rule found {MIN_SAVING_RATIO:.0%} of the time at stake.",
+        f"{sentence}{_LOOKS_HEALTHY} no rule found {MIN_SAVING_RATIO:.0%} of the time at stake.",
     )

@@ -1,0 +1,1 @@
+"""A job's ranks set against each other: which one the others wait for, and why."""

@@ -1,0 +1,128 @@
+"""What is said of a job of ranks: its outcome, its finding, and its ranks in groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.findings import Finding, Location, short_place
+from gpumon.analysis.intervals import Spans
+from gpumon.analysis.ranks.evidence import JobEvidence
+from gpumon.analysis.ranks.members import RankedJob, numbered
+from gpumon.traces.model import Mask
+from gpumon.traces.sampled import Frame
+
+RankState = Literal[
+    "slow", "stuck", "stopped", "died", "failed", "elsewhere", "working", "waiting", "unread", "missing"
+]
+_MOST_HOSTS = 3
+
+
+class Outcome(IntEnum):
+    """Where a trace has several jobs, the highest speaks for it."""
+
+    EVEN = 0
+    UNSURE = 1
+    CHORE = 2
+    STRAGGLER = 3
+    HUNG = 4
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """Ranks that stand at one place."""
+
+    job: str | None
+    name: str  # such as "ranks 0-2, 4"
+    state: RankState
+    ranks: list[int]
+    pids: list[int]
+    hosts: list[str]
+    location: Location | None
+
+
+class Spot(NamedTuple):
+    """A line that an answer shows."""
+
+    frame: Frame
+    location: Location
+
+    @property
+    def words(self) -> str:
+        return short_place(self.location)
+
+
+class RankAnswer(NamedTuple):
+    outcome: Outcome
+    sentence: str
+    groups: Sequence[RankGroup] = ()  # the few that differ first
+    finding: Finding | None = None
+    places: Spans = Spans(np.empty(0, np.int64), np.empty(0, np.int64))  # the time that the finding is about
+    awaited: Sequence[int] = ()  # the places in the job of the ranks that the others wait for
+    waits: Mask | None = None  # by stand, where the ranks showed more than their stacks alone do
+    lost_ratio: float = 1  # of the time, for which the others wait for those
+    rules: Sequence[str] = ()  # the ids of other rules that would name the finding's cause again
+
+
+def spot_at(evidence: JobEvidence, stand: int, frame: Frame | None = None) -> Spot:
+    found = evidence.stands.all[stand]
+    frame = found.frame_at(frame or found.site.own[-1])
+    return Spot(frame, evidence.stands.location(found, frame))
+
+
+def group_of(job: RankedJob, places: Sequence[int], state: RankState, spot: Spot | None = None) -> RankGroup:
+    ranks = [job.ranks[place] for place in places]
+    return RankGroup(
+        job=job.name or None,
+        name=job.names(places),
+        state=state,
+        ranks=[rank.number for rank in ranks if rank.number is not None],
+        pids=[rank.process.pid for rank in ranks],
+        hosts=list(dict.fromkeys(rank.host for rank in ranks if rank.host)),
+        location=spot and spot.location,
+    )
+
+
+def missing_group(job: RankedJob, state: RankState) -> RankGroup:
+    return RankGroup(job.name or None, numbered("rank", job.missing), state, job.missing, [], [], None)
+
+
+def host_list(hosts: Sequence[str]) -> str:
+    more = len(hosts) - _MOST_HOSTS
+    return ", ".join(hosts[:_MOST_HOSTS]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def who(evidence: JobEvidence, places: Sequence[int]) -> str:
+    """Such as "Rank 2 on node7", to begin a sentence."""
+    group = group_of(evidence.job, places, "waiting")
+    return capitalised(group.name) + (f" on {host_list(group.hosts)}" if group.hosts else "")
+
+
+def identity(evidence: JobEvidence, places: Sequence[int]) -> str:
+    """The sentence by which a single rank's process and GPU can be found, after a space."""
+    if len(places) != 1:
+        return ""
+    rank = evidence.job.ranks[places[0]]
+    gpu = f", on device {rank.device.id}" if rank.device else ""
+    uuid = f" ({rank.device.uuid})" if rank.device and rank.device.uuid else ""
+    return f" It is PID {rank.process.pid}{gpu}{uuid}."
+
+
+def devices_of(job: RankedJob, places: Sequence[int]) -> list[int]:
+    """Those of these ranks or, if they have none, all of the job's."""
+    own = [device.id for place in places if (device := job.ranks[place].device)]
+    return list(dict.fromkeys(own or (rank.device.id for rank in job.ranks if rank.device)))
+
+
+def verb(places: Sequence[int], singular: str, plural: str) -> str:
+    return singular if len(places) == 1 else plural
+
+
+def the_others(count: int) -> str:
+    return "the other rank" if count == 1 else f"the other {count:,} ranks"
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]

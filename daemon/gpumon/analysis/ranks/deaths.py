@@ -1,0 +1,78 @@
+"""The rank that died first, where the others then waited for it or followed it."""
+
+import numpy as np
+
+from gpumon.analysis.ranks.evidence import JobEvidence
+from gpumon.analysis.ranks.stands import Stance
+from gpumon.analysis.ranks.standstill import is_blocked, still_ns
+
+_TOGETHER_NS = 150_000_000  # an end is seen at the next look, and looks are 0.1 s apart
+_UNMEASURED_CLOCK_NS = 250_000_000
+_LEAST_HELD_NS = 500_000_000
+_SUDDEN_NS = 300_000_000  # from the last stack to the end; an interpreter that exits takes longer
+_FOLLOWING_NS = 3_000_000_000
+_LOOP_VISITS = 3
+
+
+def first_ended(evidence: JobEvidence) -> list[int]:
+    """The ranks that may have been the first to end, as far as the clocks can tell."""
+    ranks, clocks = evidence.job.ranks, evidence.trace.clocks
+    ended = {place: rank.process.ended for place, rank in enumerate(ranks) if rank.process.ended is not None}
+    # A rank that had long been waiting gave up, as NCCL makes the neighbours of a dead rank do.
+    ended = {place: time for place, time in ended.items() if not is_held(evidence, place)}
+    if not ended:
+        return []
+    first = min(ended, key=ended.__getitem__)
+
+    def blur(place: int) -> int:
+        hosts = {ranks[first].process.host, ranks[place].process.host}
+        errors = (clocks[host].error_ns if host in clocks else _UNMEASURED_CLOCK_NS for host in hosts)
+        return _TOGETHER_NS + (sum(errors) if len(hosts) > 1 else 0)
+
+    return [place for place, time in ended.items() if time <= ended[first] + blur(place)]
+
+
+def has_died(evidence: JobEvidence, first: list[int]) -> bool:
+    """No exit status can be read from outside, so only what the others did next tells a death from an end."""
+    ranks = evidence.job.ranks
+    others = [place for place in range(len(ranks)) if place not in first]
+    if not first or not others:
+        return False
+    time = min(ranks[place].process.ended or 0 for place in first)
+    held = [place for place in others if is_held(evidence, place)]
+    followed = [
+        place
+        for place in others
+        if (ended := ranks[place].process.ended) is not None and ended - time <= _FOLLOWING_NS
+    ]
+    unread = [place for place in others if not evidence.walks[place]]
+    if len({*held, *followed, *unread}) < len(others):
+        return False
+    is_sudden = len(first) <= len(others) and all(_ended_in_its_loop(evidence, place) for place in first)
+    return bool(held) or (bool(followed) and is_sudden and evidence.communicates)
+
+
+def is_held(evidence: JobEvidence, place: int) -> bool:
+    """Whether its last wait is far longer than any before."""
+    walk, gpu = evidence.walks[place], evidence.own_gpu(place)
+    if not walk:
+        return bool(gpu and gpu.spins)
+    still, stand = still_ns(evidence, walk), evidence.stands.all[walk.stand[-1]]
+    earlier = walk.lengths[walk.end <= walk.end[-1] - still].max(initial=0)
+    if still < max(_LEAST_HELD_NS, 2 * earlier) or (not earlier and gpu and gpu.works):
+        return False
+    shared = evidence.gpus[place]
+    return is_blocked(evidence, place, stand) or bool(
+        stand.stance is Stance.PLAIN and shared and shared.spins
+    )
+
+
+def _ended_in_its_loop(evidence: JobEvidence, place: int) -> bool:
+    walk, ended = evidence.walks[place], evidence.job.ranks[place].process.ended
+    if not walk or ended is None or ended - walk.end[-1] > _SUDDEN_NS:
+        return False
+    # A rank that leaves its loop goes on to a line of the loop's function, or of a caller, that is new.
+    stands = evidence.stands.all
+    lines = [{(it.file, it.line) for it in stands[at].site.own[:2]} for at in walk.stand.tolist()]
+    there = np.array([each == lines[-1] for each in lines])
+    return int(np.count_nonzero(there[1:] & ~there[:-1])) >= _LOOP_VISITS or bool(there.all())

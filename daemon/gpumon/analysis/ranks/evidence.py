@@ -1,0 +1,166 @@
+"""All that a trace holds about one job's ranks, with each rank's work and waiting."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.collectives import collectives_of
+from gpumon.analysis.collectives.calls import CollectiveKind
+from gpumon.analysis.intervals import Spans, busy, merge
+from gpumon.analysis.load import Floats
+from gpumon.analysis.ranks.gpus import FULL_RATIO, GpuUse, Handicap, handicaps, use_of
+from gpumon.analysis.ranks.members import RankedJob
+from gpumon.analysis.ranks.stands import Stance, Stands
+from gpumon.traces.model import Mask, RecordArrays, Trace
+from gpumon.traces.sampled import THREADS
+from gpumon.traces.schema import GpuFailure
+
+Measure = Literal["kernels", "counters", "stacks"]
+_NCCL_THREAD = re.compile(r"(?i)nccl|gloo")
+
+
+class RankStretches(NamedTuple):
+    """They do not overlap, and the rest of the window is unknown.
+
+    By kernels or counters, a rank waits while its GPU does nothing but wait in a collective. By stacks, it
+    waits while its host does, which may be for its own GPU too.
+    """
+
+    work: Spans
+    waiting: Spans
+    measured_by: Measure
+
+    @property
+    def work_ratio(self) -> float:
+        return self.work.total / max(self.work.total + self.waiting.total, 1)
+
+
+class JobEvidence:
+    """Each list has an entry for each of the job's ranks, which is None where the trace does not say."""
+
+    def __init__(self, trace: Trace, job: RankedJob, stands: Stands) -> None:
+        self.trace, self.job, self.stands = trace, job, stands
+        self.walks = stands.walks_of(job.ranks)
+        self._devices = {rank.device.id: rank.device for rank in job.ranks if rank.device}
+        self._uses = {id: use_of(trace, device) for id, device in self._devices.items()}
+        self.gpus = [self._uses[rank.device.id] if rank.device else None for rank in job.ranks]
+
+    def own_gpu(self, place: int) -> GpuUse | None:
+        return self.gpus[place] if self.job.ranks[place].has_own_gpu else None
+
+    @cached_property
+    def handicaps(self) -> dict[int, Handicap]:
+        """By device id."""
+        working = (id for id, use in self._uses.items() if use and use.busy_ratio >= FULL_RATIO)
+        return handicaps(self.trace, [self._devices[id] for id in working])
+
+    def handicap_of(self, place: int) -> Handicap | None:
+        device = self.job.ranks[place].device
+        return self.handicaps.get(device.id) if device else None
+
+    @cached_property
+    def visited(self) -> list[int]:
+        """The stands at which any of the ranks stood."""
+        stands = [walk.stand for walk in self.walks if walk]
+        visited: list[int] = np.unique(np.concatenate(stands)).tolist() if stands else []
+        return visited
+
+    def shares(self, places: Sequence[int]) -> Floats:
+        """For each of these ranks, which have stacks, the share of its time at each of the stands' places."""
+        walks = (walk for place in places if (walk := self.walks[place]))
+        lines, size = self.stands.column("place"), len(self.stands.stances())
+        return np.array([np.bincount(lines[it.stand], it.lengths, size) / it.seen for it in walks])
+
+    def kernels_of(self, place: int) -> RecordArrays:
+        rank, trace = self.job.ranks[place], self.trace
+        work = trace.work_on(rank.device) if rank.device else trace.gpu[:0]
+        return work.only(trace.lane_processes[work.lane] == rank.process.id)
+
+    @cached_property
+    def computes(self) -> Mask:
+        """By operation."""
+        return np.array([each.computes for each in self.trace.operations], bool)
+
+    @cached_property
+    def by_kernels(self) -> list[RankStretches | None]:
+        times = collectives_of(self.trace).by_process
+        found: list[RankStretches | None] = []
+        for place, rank in enumerate(self.job.ranks):
+            time, work = times.get(rank.process.id), self.kernels_of(place)
+            if not time or not time.matched or not len(work):
+                found.append(None)
+                continue
+            computing = busy(work, self.computes[work.operation])
+            waiting, unknown = time.waiting.without(computing), time.unmatched.without(computing)
+            seen = merge(work.start[:1], work.end.max(keepdims=True)).without(unknown)
+            found.append(RankStretches(seen.without(waiting), waiting, "kernels"))
+        return found
+
+    def by_counters(self, place: int) -> RankStretches | None:
+        gpu = self.own_gpu(place)
+        return RankStretches(gpu.work, gpu.waiting, "counters") if gpu and gpu.work and gpu.waiting else None
+
+    def by_stacks(self, place: int, waits: Mask) -> RankStretches | None:
+        """`waits` is by stand."""
+        walk = self.walks[place]
+        return RankStretches(walk.at(~waits), walk.at(waits), "stacks") if walk else None
+
+    def stretches(self, place: int, waits: Mask) -> RankStretches | None:
+        """By the surest measure that the rank has."""
+        return self.by_kernels[place] or self.by_counters(place) or self.by_stacks(place, waits)
+
+    @cached_property
+    def failures(self) -> dict[int, GpuFailure]:
+        """By the place of the rank whose GPU has failed."""
+        failed = {each.device: each for each in self.trace.gpu_failures}
+        ranks = list(enumerate(self.job.ranks))
+        found = {at: failed[it.device.id] for at, it in ranks if it.device and it.device.id in failed}
+        # The driver lists no process on a GPU that is lost, so its rank is the one that has no GPU.
+        for device in self.trace.devices:
+            if device.id in failed and not self.trace.users_of(device):
+                homeless = [at for at, it in ranks if not it.device and it.process.host == device.host]
+                found |= dict.fromkeys(homeless if len(homeless) == 1 else (), failed[device.id])
+        return found
+
+    @property
+    def missing_have_died(self) -> bool:
+        return False
+
+    def plain_waits(self) -> Mask:
+        """The stands that are known to wait."""
+        waits: Mask = self.stands.column("stance") == Stance.WAITING
+        return waits
+
+    def cpu_ratio(self, place: int) -> float | None:
+        """For how much of the time its busiest thread wanted a core. One that waits for a GPU spins."""
+        if "host" not in self.trace.recorded:
+            return None
+        process = self.job.ranks[place].process
+        rows = self.trace.samples[THREADS].where("process", process.id)
+        if not len(rows):
+            return 0.0
+        _, threads = np.unique(rows["thread"], return_inverse=True)
+        wanted = np.bincount(
+            threads, rows["cpu_ns"].clip(0) + rows["wait_ns"].clip(0) + rows["io_ns"].clip(0)
+        )
+        start, end = process.window or (self.trace.start, self.trace.end)
+        return float(wanted.max() / max(end - start, 1))
+
+    @cached_property
+    def is_pipeline(self) -> bool:
+        """Whether ranks send to each other singly, as the stages of a pipeline do."""
+        kinds = (row.kind for row in collectives_of(self.trace).totals)
+        in_stacks = any(self.stands.all[each].between_stages for each in self.visited)
+        return in_stacks or CollectiveKind.SEND_RECEIVE in kinds
+
+    @cached_property
+    def communicates(self) -> bool:
+        """Whether anything shows that the ranks depend on each other, which those of `srun` need not."""
+        if any(self.stands.all[each].shows_peers for each in self.visited):
+            return True
+        ids, samples = (rank.process.id for rank in self.job.ranks), self.trace.samples
+        names = np.unique(samples[THREADS].where("process", *ids)["name"]).tolist()
+        return any(_NCCL_THREAD.search(samples.names.get(each, "")) for each in names) or any(self.by_kernels)

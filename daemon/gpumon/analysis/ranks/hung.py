@@ -1,0 +1,369 @@
+"""The finding `hung`: ranks that wait for the whole window with no GPU at work, and those that differ."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.findings import GUIDE, Finding
+from gpumon.analysis.intervals import Spans
+from gpumon.analysis.ranks.answer import (
+    Outcome,
+    RankAnswer,
+    RankGroup,
+    RankState,
+    Spot,
+    capitalised,
+    devices_of,
+    group_of,
+    identity,
+    missing_group,
+    spot_at,
+    verb,
+    who,
+)
+from gpumon.analysis.ranks.deaths import first_ended, has_died
+from gpumon.analysis.ranks.evidence import JobEvidence
+from gpumon.analysis.ranks.members import numbered
+from gpumon.analysis.ranks.stands import Stance, Stand
+from gpumon.analysis.ranks.standstill import LEAST_STILL_NS, Standing, is_blocked, standings, still_ns
+from gpumon.analysis.sites import Doing
+from gpumon.analysis.units import duration
+from gpumon.traces.model import seconds
+
+HUNG = "hung"
+_CALLS_COLLECTIVE = re.compile(
+    r"(?i)\bdist\w*\.|\bcomm\.|\bhvd\.|reduce|gather|scatter|barrier|broadcast|bcast"
+)
+_ORDER: Sequence[RankState] = (
+    "died",
+    "failed",
+    "stopped",
+    "stuck",
+    "elsewhere",
+    "working",
+    "unread",
+    "waiting",
+)
+_ASK_AGAIN = "Ask again with a longer `-d`."
+_FOR_STUCK = (
+    "See what this rank waits for there: a lock, a file, a server or its data. The others go on if it does "
+    "before their timeout. If this can be a slow step and no hang, ask again with a longer `-d`."
+)
+_FOR_ELSEWHERE = (
+    "Every rank must make the same collective calls in the same order. Look for a branch that only some "
+    "ranks take, or for ranks with different numbers of batches, and restart the job."
+)
+_FOR_DEATH = (
+    "Read the end of that rank's log, and its node's `dmesg` for a kill for memory or an Xid. Then restart "
+    "the job from its last checkpoint."
+)
+_FOR_ALL = (
+    "Check the network between the nodes, and `gpumon cluster` for a GPU in trouble. Ranks that made "
+    "different calls may also wait at one line: `TORCH_DISTRIBUTED_DEBUG=DETAIL` finds those in the next run."
+)
+_FOR_UNSEEN = "Look first at the ranks that were not seen: record all of them, with `--job` and `--hosts`."
+
+
+class _Blame(NamedTuple):
+    places: Sequence[int]
+    clause: str  # the verdict's, without its full stop
+    cure: str
+    spot: Spot | None = None
+    remark: str = ""
+    is_missing: bool = False  # the ranks at fault are those that have no process
+
+
+def standstill(evidence: JobEvidence) -> RankAnswer | None:
+    """None if the ranks make progress, or if none of them waits."""
+    first = first_ended(evidence)
+    found = standings(evidence, dead=set(first))
+    if has_died(evidence, first):
+        found = [
+            each
+            if place in first
+            else Standing("waiting", int(walk.stand[-1]) if walk else None, each.still_ns)
+            for place, (each, walk) in enumerate(zip(found, evidence.walks, strict=True))
+        ]
+        return _hung(evidence, found, _of_death(evidence, found, first))
+    for place in evidence.failures:
+        found[place] = found[place]._replace(state="failed")
+    if not _having(found, "waiting"):
+        return _lately_still(evidence) or _of_ends(evidence, first)
+    if sentence := _doubt(evidence, found):
+        awaited = _having(found, "working")
+        is_chore = any(each.chore for each in _stands(evidence, found, "working")[:1])
+        outcome = Outcome.CHORE if is_chore else Outcome.UNSURE
+        return RankAnswer(outcome, sentence, _groups(evidence, found), awaited=awaited)
+    return _hung(evidence, found, _blame(evidence, found))
+
+
+def _having(found: Sequence[Standing], *states: RankState) -> list[int]:
+    return [place for place, each in enumerate(found) if each.state in states]
+
+
+def _stands(evidence: JobEvidence, found: Sequence[Standing], *states: RankState) -> list[Stand]:
+    ids = dict.fromkeys(each.stand for each in found if each.state in states)
+    return [evidence.stands.all[each] for each in ids if each is not None]
+
+
+def _still_ns(found: Sequence[Standing]) -> int:
+    return int(np.median([each.still_ns for each in found if each.state == "waiting"]))
+
+
+def _doubt(evidence: JobEvidence, found: Sequence[Standing]) -> str | None:
+    """Why ranks that wait throughout may not be hung."""
+    waiting, stuck = _having(found, "waiting"), _having(found, "stuck")
+    waited = (
+        f"{capitalised(evidence.job.names(waiting))} waited for all {duration(seconds(_still_ns(found)))}"
+    )
+    if working := _having(found, "working"):
+        stand = next(iter(_stands(evidence, found, "working")), None)
+        at = next(
+            (f" at {spot_at(evidence, it).words}" for p in working if (it := found[p].stand) is not None), ""
+        )
+        doing = f"{evidence.job.names(working)} {verb(working, 'was', 'were')}"
+        if stand and stand.chore:
+            return f"{waited}, while {doing} {stand.chore}{at}. Sound jobs do that too, so no rank is blamed."
+        return f"{waited}, while {doing} at work{at}. A step may be longer than the window. {_ASK_AGAIN}"
+    if _having(found, "failed", "stopped", "died"):
+        return None
+    ranks, trace = evidence.job.ranks, evidence.trace
+    gpus = [
+        (gpu, trace.others_on(it.device))
+        for it, gpu in zip(ranks, evidence.gpus, strict=True)
+        if gpu and it.device
+    ]
+    if any(gpu.works and not others for gpu, others in gpus):
+        return (
+            f"{waited}, but a GPU did real work meanwhile. A step may be longer than the window. {_ASK_AGAIN}"
+        )
+    if _still_ns(found) < LEAST_STILL_NS:
+        return f"{waited}, which is too short to tell a hang from a step. {_ASK_AGAIN}"
+    if stuck and _awaits_requests(evidence, found, stuck):
+        server = evidence.job.names(stuck)
+        return f"{waited} for {server}, which waits for requests or input, as in an idle server."
+    if stuck:
+        return None
+    if not any(gpu.works is False for gpu, _ in gpus):
+        return f"{waited}. Whether the GPUs worked meanwhile is unknown, so it may be a hang or a long step."
+    if not _stands(evidence, found, "waiting"):
+        return (
+            "Every GPU counts as busy but does next to nothing. Without Python stacks, a hang can't be told "
+            "from tiny kernels or a slow network."
+        )
+    if evidence.job.missing and any(each.chore for each in _stands(evidence, found, "waiting")):
+        return f"{waited}, perhaps for a rank that was not recorded, which may be saving or evaluating."
+    return None
+
+
+def _awaits_requests(evidence: JobEvidence, found: Sequence[Standing], stuck: Sequence[int]) -> bool:
+    """A server's first rank takes the requests, and the others wait for it to broadcast them."""
+    stands = _stands(evidence, found, "stuck")
+    if not stands or any(each.in_loader for each in stands):
+        return False
+    if all(each.site.awaits_requests for each in stands):
+        return True
+    if stuck != [0]:
+        return False
+    threads = (walk for _, walk in evidence.stands.threads_of(evidence.job.ranks[0].process))
+    serves = any(evidence.stands.all[walk.usual_stand()].site.awaits_requests for walk in threads)
+    receivers = _stands(evidence, found, "waiting")
+    in_broadcast = bool(receivers) and all(each.in_broadcast for each in receivers)
+    return in_broadcast or (serves and stands[0].site.doing is Doing.PARKED)
+
+
+def _lately_still(evidence: JobEvidence) -> RankAnswer | None:
+    """A hang that began during the window can't yet be told from a pause."""
+    stills = []
+    for place, walk in enumerate(evidence.walks):
+        if walk and (still := still_ns(evidence, walk)) >= LEAST_STILL_NS:
+            earlier = walk.lengths[walk.end <= walk.end[-1] - still].max(initial=0)
+            if still > 3 * earlier > 0 and is_blocked(evidence, place, evidence.stands.all[walk.stand[-1]]):
+                stills.append(still)
+    if 2 * len(stills) < len(evidence.job.ranks):
+        return None
+    sentence = (
+        f"{len(stills):,} of the {len(evidence.job.ranks):,} ranks have waited for the last "
+        f"{duration(seconds(min(stills)))}, far longer than before. That may be a pause or the start of a "
+        "hang. Ask again."
+    )
+    return RankAnswer(Outcome.UNSURE, sentence)
+
+
+def _of_ends(evidence: JobEvidence, first: Sequence[int]) -> RankAnswer | None:
+    if not first:
+        return None
+    if len(first) == len(evidence.job.ranks):
+        return RankAnswer(
+            Outcome.UNSURE, "The ranks ended together, so none is known to have been the first."
+        )
+    sentence = (
+        f"{who(evidence, first)} ended {_when(evidence, first)}, before the others. Nothing shows that they "
+        f"waited, so {verb(first, 'it', 'those')} may have finished."
+    )
+    return RankAnswer(Outcome.UNSURE, sentence)
+
+
+def _when(evidence: JobEvidence, first: Sequence[int]) -> str:
+    time = min(evidence.job.ranks[place].process.ended or 0 for place in first) - evidence.trace.start
+    return f"{duration(seconds(time))} into the window" if time > 0 else "before the window"
+
+
+def _of_death(evidence: JobEvidence, found: Sequence[Standing], first: Sequence[int]) -> _Blame:
+    followers = sum(rank.process.ended is not None for rank in evidence.job.ranks) - len(first)
+    clause = f"{who(evidence, first)} died {_when(evidence, first)}"
+    clause += f", and {followers:,} more followed" if followers else ""
+    failure = next((evidence.failures[place] for place in first if place in evidence.failures), None)
+    stand = found[first[0]].stand
+    return _Blame(
+        first,
+        clause,
+        failure.action if failure and failure.action else _FOR_DEATH,
+        None if stand is None else spot_at(evidence, stand),
+        remark=f" Its GPU has failed: {failure.reason.rstrip('.')}." if failure else "",
+    )
+
+
+def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
+    """The surest cause first. It marks the ranks that it finds to wait elsewhere."""
+    job = evidence.job
+    if died := _having(found, "died"):
+        return _of_death(evidence, found, died)
+    if failed := _having(found, "failed"):
+        failure = evidence.failures[failed[0]]
+        clause = f"{who(evidence, failed)} {verb(failed, 'has a GPU that has', 'have GPUs that have')} failed"
+        return _Blame(failed, f"{clause}: {failure.reason.rstrip('.')}", failure.action or _FOR_DEATH)
+    if evidence.missing_have_died:
+        names = capitalised(numbered("rank", job.missing))
+        clause = (
+            f"{names} {verb(job.missing, 'has', 'have')} no process, and must have died before the window"
+        )
+        return _Blame([], clause, _FOR_DEATH, is_missing=True)
+    if stopped := _having(found, "stopped"):
+        clause = f"{who(evidence, stopped)} {verb(stopped, 'is', 'are')} stopped, by a signal or a debugger"
+        pids = " ".join(str(job.ranks[place].process.pid) for place in stopped[:8])
+        return _Blame(stopped, clause, f"Continue it on its node, with `kill -CONT {pids}`.")
+    if stuck := _having(found, "stuck"):
+        return _of_stuck(evidence, found, stuck)
+    if odd := _elsewhere(evidence, found):
+        for place in odd:
+            found[place] = found[place]._replace(state="elsewhere")
+        spot = _spot(evidence, found, odd[0])
+        assert spot
+        clause = f"{who(evidence, odd)} {verb(odd, 'waits', 'wait')} at {spot.words}, where the others do not"
+        return _Blame(odd, clause, _FOR_ELSEWHERE, spot, " It may have called a different collective.")
+    is_partial = job.missing or evidence.trace.absent_hosts or _having(found, "unread")
+    if len(_by_path(evidence, found, "waiting")) > 1:
+        clause = "Its ranks wait at different places, and which of them went astray is unknown"
+        return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ELSEWHERE)
+    clause = "No rank that was seen stands apart" if is_partial else "No rank stands apart"
+    return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ALL)
+
+
+def _of_stuck(evidence: JobEvidence, found: Sequence[Standing], stuck: Sequence[int]) -> _Blame:
+    clause = f"{who(evidence, stuck)} {verb(stuck, 'is', 'are')} stuck"
+    spot, worker, remark = _spot(evidence, found, stuck[0]), found[stuck[0]].worker_stand, ""
+    if not spot:
+        return _Blame(stuck, f"{clause}, with its GPU idle and its threads asleep", _FOR_STUCK)
+    if worker is not None and evidence.stands.all[worker].site.has_users_code:
+        remark = f" This line runs in a worker or another thread, for which {spot.words} waits."
+        spot = spot_at(evidence, worker)
+    return _Blame(stuck, f"{clause} at {spot.words}", _FOR_STUCK, spot, remark)
+
+
+def _by_path(evidence: JobEvidence, found: Sequence[Standing], state: RankState) -> list[list[int]]:
+    """The ranks in that state, by where they stand, the largest group first."""
+    paths = {it: evidence.stands.all[it].path for it in {each.stand for each in found} if it is not None}
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for place in _having(found, state):
+        stand = found[place].stand
+        groups[None if stand is None else paths[stand]].append(place)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _elsewhere(evidence: JobEvidence, found: Sequence[Standing]) -> list[int]:
+    """The few ranks that wait at another place than most, unless sound ranks would differ in that way."""
+    groups = [each for each in _by_path(evidence, found, "waiting") if found[each[0]].stand is not None]
+    if len(groups) < 2 or evidence.is_pipeline or evidence.job.missing or _having(found, "unread"):
+        return []
+    most, *few = groups
+    odd = sorted(place for group in few for place in group)
+    stands = {
+        place: evidence.stands.all[it] for place in (*odd, most[0]) if (it := found[place].stand) is not None
+    }
+    if len(odd) >= len(most) or stands[most[0]].stance is not Stance.WAITING:
+        return []
+
+    def text(place: int) -> str | None:
+        return evidence.stands.text_of(stands[place].calling_frame)
+
+    called = [it for it in odd if stands[it].in_collective or _CALLS_COLLECTIVE.search(text(it) or "")]
+    if called or len(odd) > 1:
+        return called
+    # The first rank often reads a result that the others don't, to log it, and so blocks sooner than they.
+    is_logging = evidence.job.ranks[odd[0]].number in (0, None) and text(odd[0]) is not None
+    return [] if is_logging or stands[odd[0]].chore else odd
+
+
+def _spot(evidence: JobEvidence, found: Sequence[Standing], place: int) -> Spot | None:
+    at = found[place].stand
+    return None if at is None else spot_at(evidence, at, evidence.stands.all[at].calling_frame)
+
+
+def _groups(evidence: JobEvidence, found: Sequence[Standing]) -> list[RankGroup]:
+    return [
+        group_of(evidence.job, places, state, _spot(evidence, found, places[0]))
+        for state in _ORDER
+        for places in reversed(_by_path(evidence, found, state))
+    ]
+
+
+def _hung(evidence: JobEvidence, found: Sequence[Standing], blame: _Blame) -> RankAnswer:
+    job, trace = evidence.job, evidence.trace
+    waiting, groups = _having(found, "waiting"), _groups(evidence, found)
+    culprits = missing_group(job, "died") if blame.is_missing else group_of(job, blame.places, "stuck")
+    still = _still_ns(found)
+    alive = [place for place in waiting if job.ranks[place].process.ended is None]
+    waited = ""
+    if alive:
+        spot = _spot(evidence, found, _by_path(evidence, found, "waiting")[0][0])
+        at = (
+            f"{', most of them' * (len(_by_path(evidence, found, 'waiting')) > 1)} at {spot.words}"
+            if spot
+            else ""
+        )
+        waited = (
+            f" {capitalised(job.names(alive))} {verb(alive, 'has', 'have')} waited{at}, without moving for "
+            f"{duration(seconds(still))}{' or more' * (still >= 0.8 * (trace.end - trace.start))}."
+        )
+    start = max(trace.end - still, trace.start) if still else trace.start
+    finding = Finding(
+        rule=HUNG,
+        title="The job is hung" if alive else "A rank died, and the others followed",
+        explanation=f"{blame.clause}.{blame.remark}{identity(evidence, blame.places)}",
+        evidence={"still_seconds": seconds(still), "waiting_ranks": len(waiting)},
+        max_saving_seconds=seconds(trace.end - start),
+        max_saving_ratio=(trace.end - start) / max(trace.end - trace.start, 1),
+        devices=devices_of(job, blame.places),
+        start_seconds=seconds(start),
+        end_seconds=seconds(trace.end),
+        fix_cuda=blame.cure,
+        fix_pytorch=blame.cure,
+        guide_url=f"{GUIDE}#profile",
+        location=blame.spot and blame.spot.location,
+        pids=culprits.pids,
+        max_saving_seconds_per_step=None,
+        ranks=culprits.ranks,
+        hosts=culprits.hosts,
+    )
+    return RankAnswer(
+        Outcome.HUNG,
+        f"The job {'is hung' if alive else 'has failed'}. {blame.clause}.{waited}",
+        [culprits, *groups] if blame.is_missing else groups,
+        finding,
+        Spans(np.array([start]), np.array([trace.end])),
+        blame.places,
+    )

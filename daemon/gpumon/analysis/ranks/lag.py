@@ -1,0 +1,277 @@
+"""Finds the few ranks that wait least, by each measure that a trace has, and tests that against chance."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.intervals import Spans
+from gpumon.analysis.load import Floats
+from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
+from gpumon.analysis.ranks.gpus import FULL_RATIO, QUIET_SM_RATIO
+from gpumon.analysis.ranks.stands import Stance
+from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
+from gpumon.traces.model import Mask
+
+LEAST_LAG_RATIO = 0.10  # of the time; sound ranks differ by less
+_CHANCE_ROUNDS = 2  # so many long waits may be a collection of garbage, or a profiler's start
+_MOST_STAGES = 32
+_STARVED_RATIO, _MORE_STARVED_RATIO = 0.3, 0.2
+_ASLEEP_RATIO = 0.8
+_LEAST_SHOWN_RATIO = 0.015  # a place with less of a rank's time may be missed by its samples
+_LEAST_SEEN_RATIO = 0.3  # of what was seen of most ranks
+_LEAST_WORK_RATIO = 0.02
+
+
+class Doubt(Enum):
+    """Why the rank that waits least is not named. Each value follows its name in a sentence."""
+
+    RARE = (
+        "but not round after round: that may be a rare pause, or a step may last nearly as long as the "
+        "window. Ask again with a longer `-d`"
+    )
+    PIPELINE = "as the heaviest stage of a pipeline does. Stages differ by design, so no rank is blamed"
+    OTHER_WORK = "but the ranks do different work, so they can't be compared"
+    INDEPENDENT = "but the others keep their own pace, and do not wait for that"
+    MORE_WORK = (
+        "and has more work on its GPU, as with uneven data or stages. Whether that is a fault is unknown: "
+        "`gpumon why --kernels` compares the work"
+    )
+
+
+class Lag(NamedTuple):
+    """Ranks are places in the job."""
+
+    slow: list[int]  # the slowest first
+    peers: list[int]  # the most typical first
+    ratio: float  # of the time, for which the peers wait longer than the slowest
+    measured_by: Literal["kernels", "counters", "stacks", "nvml"]
+    doubt: Doubt | None = None
+    waits: Mask | None = None  # by stand, if stacks measured it
+
+
+def lags_of(evidence: JobEvidence) -> Iterator[Lag]:
+    """By the surest measure first. Kernels show every wait, so nothing overrules them."""
+    everyone = range(len(evidence.job.ranks))
+    if all(evidence.by_kernels):
+        yield from filter(None, [_by_stretches(evidence, evidence.by_kernels)])
+        return
+    yield from filter(None, [_by_stacks(evidence)])
+    counted = [evidence.by_counters(place) for place in everyone]
+    yield from filter(None, [_by_stretches(evidence, evidence.by_kernels), _by_stretches(evidence, counted)])
+    if not all(counted):
+        yield from filter(None, [_by_idleness(evidence), _by_clocks(evidence)])
+
+
+def _apart(places: Sequence[int], work: Floats) -> tuple[list[int], list[int], float] | None:
+    """The fewest ranks, at most half, whose work stands clear of the others', and by how much."""
+    order = np.argsort(-work, kind="stable")
+    ranked, counts = work[order], np.arange(1, len(work) // 2 + 1)
+    middles = (counts + len(work)) // 2
+    lag, gap = ranked[counts - 1] - ranked[middles], ranked[counts - 1] - ranked[counts]
+    if not len(clear := np.flatnonzero((lag >= LEAST_LAG_RATIO) & (gap >= lag / 2))):
+        return None
+    count, middle = counts[clear[0]], middles[clear[0]]
+    peers = [order[middle], *order[count:middle], *order[middle + 1 :]]
+    return (
+        [places[at] for at in order[:count]],
+        [places[at] for at in peers],
+        float(ranked[0] - ranked[middle]),
+    )
+
+
+def _may_be_a_stage(evidence: JobEvidence, slow: Sequence[int]) -> bool:
+    return evidence.is_pipeline and len(slow) * _MOST_STAGES >= len(evidence.job.ranks)
+
+
+def _recurs(slow: RankStretches, peer: RankStretches, ratio: float) -> bool:
+    """Whether the lag shows in both halves of the time, and without its longest rounds."""
+
+    def without_longest(of: RankStretches, spans: Spans) -> float:
+        kept = np.sort(spans.end - spans.start)[:-_CHANCE_ROUNDS].sum()
+        return float(kept / max(of.work.total + of.waiting.total, 1))
+
+    # Samples may miss the short work between two waits, or the short wait between two rounds of work.
+    by_waits = without_longest(peer, peer.waiting) - without_longest(slow, slow.waiting)
+    by_work = without_longest(slow, slow.work) - without_longest(peer, peer.work)
+    return min(max(by_waits, by_work), *(_halves(slow) - _halves(peer))) >= ratio / 4
+
+
+def _halves(stretches: RankStretches) -> Floats:
+    """Its share of work in each half of its own time, so that no two clocks are compared."""
+    times = np.concatenate((*stretches.work, *stretches.waiting))
+    edges = np.linspace(times.min(), times.max(), 3).astype(np.int64)
+    work, waiting = (each.covered(edges[:-1], edges[1:]) for each in (stretches.work, stretches.waiting))
+    shares: Floats = work / np.maximum(work + waiting, 1)
+    return shares
+
+
+def _by_stretches(evidence: JobEvidence, stretches: Sequence[RankStretches | None]) -> Lag | None:
+    known = {place: each for place, each in enumerate(stretches) if each and each.work.total}
+    if not (found := _apart(list(known), np.array([each.work_ratio for each in known.values()]))):
+        return None
+    lag = Lag(*found, measured_by=known[found[0][0]].measured_by)
+    slowest, peer = lag.slow[0], lag.peers[0]
+    handicap = evidence.handicap_of(slowest)
+    if not _recurs(known[slowest], known[peer], lag.ratio):
+        return lag._replace(doubt=Doubt.RARE)
+    if handicap and handicap.is_fault and handicap.clock_ratio < 1:
+        return lag
+    if _may_be_a_stage(evidence, lag.slow):
+        return lag._replace(doubt=Doubt.PIPELINE)
+    if lag.measured_by == "kernels":
+        return lag if _runs_their_kernels(evidence, slowest, peer) else lag._replace(doubt=Doubt.OTHER_WORK)
+    # Stacks seldom catch the launch of a send, so counters alone can't tell a heavy stage from a fault.
+    return lag if is_idler(evidence, lag) else lag._replace(doubt=Doubt.MORE_WORK)
+
+
+def _runs_their_kernels(evidence: JobEvidence, slow: int, peer: int) -> bool:
+    def times(place: int) -> Counter[str]:
+        work, found = evidence.kernels_of(place), Counter[str]()
+        totals = np.bincount(work.operation, work.duration * evidence.computes[work.operation])
+        for operation in np.flatnonzero(totals).tolist():
+            found[evidence.trace.operations[operation].name] += totals[operation]
+        return found
+
+    own, theirs = times(slow), times(peer)
+    return sum(time for name, time in theirs.items() if name in own) >= theirs.total() / 2
+
+
+def is_idler(evidence: JobEvidence, lag: Lag) -> bool:
+    """Whether the slowest rank's own GPU has no work for much of the time that its peers wait."""
+    own, theirs = evidence.own_gpu(lag.slow[0]), evidence.own_gpu(lag.peers[0])
+    return bool(own and theirs and theirs.busy_ratio - own.busy_ratio >= lag.ratio / 2)
+
+
+def starved_cpu(evidence: JobEvidence, lag: Lag) -> CpuUse | None:
+    """The slowest rank's use of the CPU, if it lacks cores that its peers have."""
+    ranks = (evidence.job.ranks[place] for place in (lag.slow[0], lag.peers[0]))
+    own, theirs = (cpu_use(evidence.trace, [rank.process, *rank.helpers]) for rank in ranks)
+    if not own or own.waiting < lag.ratio / 2:
+        return None
+    least = max(_STARVED_RATIO, (theirs.starved_ratio if theirs else 0) + _MORE_STARVED_RATIO)
+    return own if own.starved_ratio >= least else None
+
+
+def sampled_ranks(evidence: JobEvidence) -> list[int]:
+    seen = {place: walk.seen for place, walk in enumerate(evidence.walks) if walk}
+    least = _LEAST_SEEN_RATIO * np.median(list(seen.values())) if seen else 0
+    return [place for place, time in seen.items() if time >= least]
+
+
+def _by_stacks(evidence: JobEvidence) -> Lag | None:
+    """The others wait wherever the host happens to block, so each choice of what is work is tried."""
+    if len(ranks := sampled_ranks(evidence)) < 2:
+        return None
+    shares, stance = evidence.shares(ranks), evidence.stands.stances()
+    choices = [stance <= Stance.LAUNCHING, stance <= Stance.PLAIN, stance == Stance.WORKING]
+    if len(ranks) > 2:  # a line that only most ranks stay at may wait, though nothing in its stack says so
+        lacked = (np.median(shares, axis=0) - shares.min(axis=0)) * (stance == Stance.PLAIN)
+        choices.append(choices[1] & (np.arange(len(stance)) != lacked.argmax()))
+    lags = []
+    for works in choices:
+        if found := _apart(ranks, shares @ works):
+            lag = Lag(*found, measured_by="stacks", waits=~works[evidence.stands.column("place")])
+            own, theirs = shares[ranks.index(lag.slow[0])], shares[np.isin(ranks, lag.peers)].mean(axis=0)
+            if _is_borne_out(evidence, lag, own - theirs, works) and not is_hidden(
+                evidence, lag.slow[0], lag.ratio
+            ):
+                lags.append(lag._replace(doubt=_doubt_of_stacks(evidence, lag, own, theirs, works)))
+    largest = max((lag.ratio for lag in lags), default=0)
+    return next((lag for lag in lags if lag.ratio >= 0.9 * largest), None)
+
+
+def _is_borne_out(evidence: JobEvidence, lag: Lag, excess: Floats, works: Mask) -> bool:
+    """Two ranks may only be blocked at two different places, so unclear stacks need a second sign."""
+    stance = evidence.stands.stances()
+    own, theirs = (
+        np.bincount(stance, times.clip(0), len(Stance)).argmax()
+        for times in (excess * works, -excess * ~works)
+    )
+    are_agreed = len(lag.peers) > 1 or theirs > Stance.PLAIN
+    if (own <= Stance.PLAIN and theirs == Stance.WAITING) or (own == Stance.WORKING and are_agreed):
+        return True
+    # A thread that waits for its GPU spins, so where one sleeps, that is not what both are doing.
+    on_cpu = (evidence.cpu_ratio(place) for place in (lag.slow[0], lag.peers[0]))
+    if own == Stance.PLAIN and are_agreed and any(it is not None and it < _ASLEEP_RATIO for it in on_cpu):
+        return True
+    return is_idler(evidence, lag) or starved_cpu(evidence, lag) is not None
+
+
+def is_hidden(evidence: JobEvidence, place: int, ratio: float) -> bool:
+    """Work on the host holds nobody up while the rank's GPU has work in its queue."""
+    gpu = evidence.gpus[place]
+    counted = evidence.by_counters(place)
+    if not gpu or not gpu.works or 2 - gpu.busy_ratio - (counted.work_ratio if counted else 1) >= ratio / 3:
+        return False
+    # On a GPU that ranks share, the kernels that wait fill every gap.
+    return evidence.job.ranks[place].has_own_gpu or (gpu.effort or 0) >= QUIET_SM_RATIO
+
+
+def _doubt_of_stacks(
+    evidence: JobEvidence, lag: Lag, own: Floats, theirs: Floats, works: Mask
+) -> Doubt | None:
+    assert lag.waits is not None
+    if _may_be_a_stage(evidence, lag.slow):
+        return Doubt.PIPELINE
+    work = theirs * works
+    unshared = work[(work >= _LEAST_SHOWN_RATIO) & (own < work / 10)].sum()
+    if unshared >= max(work.sum(), LEAST_LAG_RATIO) / 2:
+        return Doubt.OTHER_WORK
+    slow, peer = (evidence.by_stacks(place, lag.waits) for place in (lag.slow[0], lag.peers[0]))
+    assert slow and peer
+    if not _recurs(slow, peer, lag.ratio):
+        return Doubt.RARE
+    # A rank that waits for another waits longer each time. One that is merely faster waits more often.
+    there = evidence.stands.column("place") == ((theirs - own) * ~works).argmax()
+    its, their = (
+        _typical_length(walk.at(there)) for at in (lag.slow[0], lag.peers[0]) if (walk := evidence.walks[at])
+    )
+    return None if their >= its * (1 + lag.ratio / 2) else Doubt.INDEPENDENT
+
+
+def _typical_length(spans: Spans) -> float:
+    lengths = (spans.end - spans.start).astype(float)
+    return float(lengths @ lengths / max(lengths.sum(), 1))
+
+
+def _by_idleness(evidence: JobEvidence) -> Lag | None:
+    """A GPU that is idler than its peers while it gets as much done is the one that they wait for."""
+    gpus = {place: gpu for place in range(len(evidence.job.ranks)) if (gpu := evidence.own_gpu(place))}
+    if not (found := _apart(list(gpus), np.array([1 - gpu.busy_ratio for gpu in gpus.values()]))):
+        return None
+    lag = Lag(*found, measured_by="nvml")
+    own, theirs = gpus[lag.slow[0]], gpus[lag.peers[0]]
+    if own.busy.min() < _LEAST_WORK_RATIO or (theirs.busy - own.busy).min() < lag.ratio / 3:
+        return lag._replace(doubt=Doubt.RARE)
+    if _may_be_a_stage(evidence, lag.slow):
+        return lag._replace(doubt=Doubt.PIPELINE)
+    if not own.effort or theirs.effort is None:
+        return None
+    if theirs.effort / own.effort - 1 > (theirs.busy_ratio / own.busy_ratio - 1) / 2:
+        return lag._replace(doubt=Doubt.INDEPENDENT)
+    return lag
+
+
+def _by_clocks(evidence: JobEvidence) -> Lag | None:
+    """Every rank's stacks and utilization look alike when one GPU is slow. Its clock bounds the cost."""
+    gpus = {place: gpu for place in range(len(evidence.job.ranks)) if (gpu := evidence.own_gpu(place))}
+    clocks = {
+        place: handicap.clock_ratio
+        for place, gpu in gpus.items()
+        if gpu.works
+        and (handicap := evidence.handicap_of(place))
+        and handicap.is_fault
+        and handicap.clock_ratio < 1
+    }
+    peers = [place for place, gpu in gpus.items() if place not in clocks and gpu.busy_ratio >= FULL_RATIO]
+    if not clocks or len(clocks) > len(peers):
+        return None
+    slow = sorted(clocks, key=clocks.__getitem__)
+    own, theirs = gpus[slow[0]].effort or 0, float(np.median([gpus[place].effort or 0 for place in peers]))
+    # A GPU that waits is less active than the one that it waits for.
+    if own < 0.9 * theirs or not (evidence.communicates or theirs < 0.9 * own):
+        return None
+    return Lag(slow, peers, 1 - clocks[slow[0]], "nvml")

@@ -1,0 +1,173 @@
+"""Every job of ranks in a trace: its answer, and each rank's work and waiting."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.load import Floats
+from gpumon.analysis.ranks.answer import (
+    Outcome,
+    RankAnswer,
+    RankGroup,
+    capitalised,
+    host_list,
+    missing_group,
+    verb,
+)
+from gpumon.analysis.ranks.culprit import slow_line
+from gpumon.analysis.ranks.evidence import JobEvidence, Measure, RankStretches
+from gpumon.analysis.ranks.gpus import FULL_RATIO, QUIET_SM_RATIO
+from gpumon.analysis.ranks.hung import standstill
+from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, is_hidden, sampled_ranks
+from gpumon.analysis.ranks.members import JobRank, numbered, ranked_jobs
+from gpumon.analysis.ranks.stands import Stance, Stands
+from gpumon.analysis.ranks.standstill import STILL_RATIO, still_ns
+from gpumon.analysis.ranks.straggler import straggling
+from gpumon.traces.model import Trace, seconds
+
+_UNEVEN_RATIO = 1.5 * LEAST_LAG_RATIO
+
+
+@dataclass(frozen=True)
+class RankTime:
+    """A row of the JSON's `ranks`. Null is unknown."""
+
+    rank: int | None
+    host: str | None
+    pid: int
+    job: str | None
+    device: int | None
+    work_seconds: float | None
+    waiting_seconds: float | None
+    measured_by: Measure | None
+
+
+class RankTimeline(NamedTuple):
+    rank: JobRank
+    stretches: RankStretches | None  # None where all of its time is unknown
+
+    @property
+    def time(self) -> RankTime:
+        rank, stretches = self
+        return RankTime(
+            rank=rank.number,
+            host=rank.host,
+            pid=rank.process.pid,
+            job=rank.process.job,
+            device=rank.device.id if rank.device else None,
+            work_seconds=seconds(stretches.work.total) if stretches else None,
+            waiting_seconds=seconds(stretches.waiting.total) if stretches else None,
+            measured_by=stretches.measured_by if stretches else None,
+        )
+
+
+class JobReport(NamedTuple):
+    evidence: JobEvidence
+    answer: RankAnswer
+    timelines: list[RankTimeline]  # in the order of its ranks
+
+
+def job_reports(trace: Trace) -> list[JobReport]:
+    """The job that is worst off comes first."""
+    if not (jobs := ranked_jobs(trace)):
+        return []
+    stands = Stands(trace)
+    reports = [_report(JobEvidence(trace, job, stands)) for job in jobs]
+    return sorted(reports, key=lambda each: -each.answer.outcome)
+
+
+def lines_to_quote(report: JobReport) -> set[tuple[str, int]]:
+    """Those that the answer shows. A node that has only some of the ranks adds each one's main lines."""
+    evidence, answer, _ = report
+    shown = (each.location for each in (*answer.groups, answer.finding) if each)
+    lines = {(each.file, each.line) for each in shown if each}
+    waits = evidence.plain_waits()
+    for place, walk in enumerate(evidence.walks if evidence.job.missing else ()):
+        if walk and (line := slow_line(evidence, place, None, waits, LEAST_LAG_RATIO)):
+            lines.add((line.spot.frame.file, line.spot.frame.line))
+        if walk and still_ns(evidence, walk) >= STILL_RATIO * walk.seen:
+            frame = evidence.stands.all[walk.stand[-1]].calling_frame
+            lines.add((frame.file, frame.line))
+    return lines
+
+
+def _report(evidence: JobEvidence) -> JobReport:
+    answer = still = standstill(evidence)
+    if not still or still.outcome < Outcome.CHORE:
+        slow = straggling(evidence)
+        answer = slow if slow and (not still or slow.outcome > Outcome.UNSURE) else still
+    waits = evidence.plain_waits() if not answer or answer.waits is None else answer.waits
+    timelines = [
+        RankTimeline(rank, evidence.stretches(at, waits)) for at, rank in enumerate(evidence.job.ranks)
+    ]
+    answer = answer or _without_outlier(evidence, [each.stretches for each in timelines])
+    if remarks := list(_remarks(evidence, answer)):
+        sentence = " ".join(filter(None, (answer.sentence, *remarks)))
+        answer = answer._replace(outcome=max(answer.outcome, Outcome.UNSURE), sentence=sentence)
+    return JobReport(evidence, answer._replace(groups=_with_missing(evidence, answer.groups)), timelines)
+
+
+def _with_missing(evidence: JobEvidence, groups: Sequence[RankGroup]) -> Sequence[RankGroup]:
+    job = evidence.job
+    if not job.missing or not groups or groups[0].ranks == job.missing:
+        return groups
+    return [*groups, missing_group(job, "missing")]
+
+
+def _without_outlier(evidence: JobEvidence, stretches: Sequence[RankStretches | None]) -> RankAnswer:
+    count = len(evidence.job.ranks)
+    if count < 2:
+        return RankAnswer(Outcome.UNSURE, "")
+    if (work := _comparable_work(evidence, stretches)) is None:
+        unread = evidence.job.names(sorted(set(range(count)) - set(sampled_ranks(evidence))))
+        sentence = f"Whether one rank holds up the others is unknown without the stacks of {unread}."
+        return RankAnswer(Outcome.UNSURE, sentence)
+    if (spread := float(work.max() - np.percentile(work, 25, method="lower"))) >= _UNEVEN_RATIO:
+        sentence = (
+            f"The {count:,} ranks' work differs by {spread:.0%} of the time, but this recording does not "
+            "show that a few of them hold up the rest."
+        )
+        return RankAnswer(Outcome.UNSURE, sentence)
+    sentence = f"None of the {count:,} ranks is seen to hold up the others"
+    if all(evidence.by_kernels):
+        return RankAnswer(Outcome.EVEN, f"{sentence}.")
+    # To counters and NVML a collective is work, though it uses few of the SMs.
+    gpus = [gpu for gpu in evidence.gpus if gpu and gpu.sm_ratio is not None and gpu.busy_ratio >= FULL_RATIO]
+    if evidence.communicates and any((gpu.sm_ratio or 0) < QUIET_SM_RATIO for gpu in gpus):
+        return RankAnswer(
+            Outcome.UNSURE, f"{sentence}, but with so few SMs active, all may wait in collectives."
+        )
+    return RankAnswer(Outcome.EVEN, f"{sentence}.")
+
+
+def _comparable_work(evidence: JobEvidence, stretches: Sequence[RankStretches | None]) -> Floats | None:
+    """Each rank's share of work, by one measure that all have."""
+    everyone = range(len(stretches))
+    on_gpu = [each for each in stretches if each and each.measured_by != "stacks"]
+    if len(on_gpu) == len(everyone):
+        return np.array([each.work_ratio for each in on_gpu])
+    if len(sampled_ranks(evidence)) == len(everyone):
+        work: Floats = evidence.shares(everyone) @ (evidence.stands.stances() <= Stance.PLAIN)
+        return work * (not is_hidden(evidence, int(work.argmax()), LEAST_LAG_RATIO))
+    gpus = [gpu for place in everyone if (gpu := evidence.own_gpu(place))]
+    return np.array([gpu.busy_ratio for gpu in gpus]) if len(gpus) == len(everyone) else None
+
+
+def _remarks(evidence: JobEvidence, answer: RankAnswer) -> Iterator[str]:
+    """What else keeps the job from being called healthy."""
+    job, trace = evidence.job, evidence.trace
+    if trace.absent_hosts:
+        hosts = [each.name for each in trace.absent_hosts]
+        yield f"Nothing came from {host_list(hosts)}."
+    if job.missing and not (answer.finding and answer.finding.ranks == job.missing):
+        names, was = capitalised(numbered("rank", job.missing)), verb(job.missing, "was", "were")
+        yield f"{names} {was} not recorded, so the cause of any waiting may lie there."
+    for place, failure in list(evidence.failures.items())[:1]:
+        if place not in answer.awaited or answer.outcome is not Outcome.HUNG:
+            yield f"The GPU of {job.names([place])} has failed: {failure.reason.rstrip('.')}."
+    if answer.outcome <= Outcome.UNSURE:
+        weak = ((place, each) for place in range(len(job.ranks)) if (each := evidence.handicap_of(place)))
+        if first := next(weak, None):
+            yield f"The GPU of {job.names(first[:1])} {first[1].words}."

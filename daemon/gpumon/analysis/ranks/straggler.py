@@ -1,0 +1,233 @@
+"""From the rank that waits least to the finding `straggler`, or to the reason why nobody is blamed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumon.analysis.findings import GUIDE, Finding
+from gpumon.analysis.intervals import Spans, busy
+from gpumon.analysis.ranks.answer import (
+    Outcome,
+    RankAnswer,
+    RankGroup,
+    RankState,
+    Spot,
+    devices_of,
+    group_of,
+    identity,
+    spot_at,
+    the_others,
+    verb,
+    who,
+)
+from gpumon.analysis.ranks.culprit import SlowLine, chore_of, slow_line
+from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
+from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, Lag, is_idler, lags_of, starved_cpu
+from gpumon.analysis.ranks.period import step_ns
+from gpumon.analysis.steps import steps_on
+from gpumon.analysis.units import duration
+from gpumon.traces.model import Mask, seconds
+
+STRAGGLER = "straggler"
+_FOR_LOADER = (
+    "Its loader is slower than the others'. Compare this rank's share of the data, and its node's disk and "
+    "network, with theirs. More `num_workers` may hide the delay."
+)
+_FOR_LINE = (
+    "Find why this line takes longer on this rank: its inputs, a branch that only it takes, or its node. "
+    "Give the ranks equal work, or move this work off the training thread."
+)
+_FOR_KERNELS = (
+    "Give the ranks equal work, as by bucketing or packing sequences. If they have it, test this GPU, and "
+    "run the job without its node."
+)
+_FOR_HOST = "Record this rank's Python stacks with `gpumon why`, or profile its host code, to find the line."
+_FOR_NEIGHBOURS = "See who else is on that GPU (`gpumon`), and give the rank a GPU of its own."
+_FOR_UNKNOWN = "Run `gpumon why --kernels` on this rank and on one other, and compare them."
+
+
+class _Cause(NamedTuple):
+    brief: str  # follows "because of" in the verdict
+    sentence: str
+    cure: str
+    spot: Spot | None = None
+    rules: tuple[str, ...] = ()
+
+
+def straggling(evidence: JobEvidence) -> RankAnswer | None:
+    """None if no few ranks stand apart."""
+    doubted = None
+    for lag in lags_of(evidence):
+        if answer := _as_chore(evidence, lag):
+            return answer
+        if not lag.doubt:
+            return _as_straggler(evidence, lag)
+        doubted = doubted or lag
+        if lag.measured_by == "stacks":  # the GPUs would show the same, without the reason for doubt
+            break
+    return doubted and _as_doubt(evidence, doubted)
+
+
+def _waits(evidence: JobEvidence, lag: Lag) -> Mask:
+    return evidence.plain_waits() if lag.waits is None else lag.waits
+
+
+def _groups(evidence: JobEvidence, lag: Lag, state: RankState, spot: Spot | None) -> list[RankGroup]:
+    walk, waiting = evidence.walks[lag.peers[0]], None
+    if walk and (times := walk.lengths * _waits(evidence, lag)[walk.stand]).any():
+        waiting = spot_at(evidence, int(np.bincount(walk.stand, times).argmax()))
+    return [
+        group_of(evidence.job, sorted(lag.slow), state, spot),
+        group_of(evidence.job, sorted(lag.peers), "waiting", waiting),
+    ]
+
+
+def _as_chore(evidence: JobEvidence, lag: Lag) -> RankAnswer | None:
+    found = chore_of(evidence, lag.slow[0], lag.peers[0])
+    if (
+        not found
+        or found[1] < lag.ratio / 4
+        or (lag.ratio - found[1] >= LEAST_LAG_RATIO and found[1] < lag.ratio / 2)
+    ):
+        return None
+    chore, _, spot = found
+    sentence = (
+        f"{who(evidence, lag.slow)} {verb(lag.slow, 'was', 'were')} {chore} at {spot.words}, which kept "
+        f"{the_others(len(lag.peers))} waiting for {lag.ratio:.0%} of the time. Sound jobs do that too, "
+        "so no rank is blamed."
+    )
+    groups = _groups(evidence, lag, "working", spot)
+    return RankAnswer(
+        Outcome.CHORE, sentence, groups, awaited=lag.slow, waits=lag.waits, lost_ratio=lag.ratio
+    )
+
+
+def _as_doubt(evidence: JobEvidence, lag: Lag) -> RankAnswer:
+    assert lag.doubt
+    line = slow_line(evidence, lag.slow[0], lag.peers[0], _waits(evidence, lag), lag.ratio / 3)
+    sentence = (
+        f"{who(evidence, lag.slow)} {verb(lag.slow, 'waits', 'wait')} less than "
+        f"{the_others(len(lag.peers))}, by {lag.ratio:.0%} of the time, {lag.doubt.value}."
+    )
+    groups = _groups(evidence, lag, "working", line and line.spot)
+    return RankAnswer(Outcome.UNSURE, sentence, groups, waits=lag.waits)
+
+
+def _as_straggler(evidence: JobEvidence, lag: Lag) -> RankAnswer:
+    job, trace = evidence.job, evidence.trace
+    cause, step = _cause(evidence, lag), _step_seconds(evidence, lag)
+    own, theirs = (evidence.stretches(place, _waits(evidence, lag)) for place in (lag.slow[0], lag.peers[0]))
+    is_bound = lag.measured_by == "nvml" and not is_idler(evidence, lag)
+    # The GPUs' own waits are the surer figure, since the host's may lie partly behind work.
+    if own and theirs and own.measured_by == theirs.measured_by != "stacks":
+        ratio = own.work_ratio - theirs.work_ratio
+        lag = lag._replace(ratio=ratio) if ratio >= LEAST_LAG_RATIO else lag
+    window = Spans(np.array([trace.start]), np.array([trace.end]))
+    places = theirs.waiting if theirs and theirs.waiting.total else window
+    lost = lag.ratio * seconds(_seen(theirs) if theirs and lag.measured_by == "kernels" else window.total)
+    cost = f"{'up to ' * is_bound}{lag.ratio:.0%} of the time"
+    cost += f" ({duration(lag.ratio * step)} of each {duration(step)} step)" if step else ""
+    others = the_others(len(lag.peers))
+    group = group_of(job, sorted(lag.slow), "slow")
+    longest = int((places.end - places.start).argmax())
+    finding = Finding(
+        rule=STRAGGLER,
+        title=f"The other ranks wait for {group.name}",
+        explanation=f"{who(evidence, lag.slow[:1])} {cause.sentence}{identity(evidence, lag.slow[:1])}",
+        evidence={"waiting_seconds": lost, "waiting_ranks": len(lag.peers)}
+        | ({"step_seconds": step} if step else {}),
+        max_saving_seconds=lost,
+        max_saving_ratio=lag.ratio,
+        devices=devices_of(job, lag.slow),
+        start_seconds=seconds(places.start[longest]),
+        end_seconds=seconds(places.end[longest]),
+        fix_cuda=cause.cure,
+        fix_pytorch=cause.cure,
+        guide_url=f"{GUIDE}#profile",
+        location=cause.spot and cause.spot.location,
+        pids=group.pids,
+        max_saving_seconds_per_step=step and lag.ratio * step,
+        ranks=group.ranks,
+        hosts=group.hosts,
+    )
+    sentence = (
+        f"{who(evidence, lag.slow)} {verb(lag.slow, 'keeps', 'keep')} {others} waiting for {cost}"
+        f"{cause.brief and f', because of {cause.brief}'}."
+    )
+    groups = _groups(evidence, lag, "slow", cause.spot)
+    return RankAnswer(
+        Outcome.STRAGGLER,
+        sentence,
+        groups,
+        finding,
+        places,
+        awaited=lag.slow,
+        waits=lag.waits,
+        lost_ratio=lag.ratio,
+        rules=cause.rules,
+    )
+
+
+def _seen(stretches: RankStretches) -> int:
+    return stretches.work.total + stretches.waiting.total
+
+
+def _step_seconds(evidence: JobEvidence, lag: Lag) -> float | None:
+    ranks = (lag.peers[0], lag.slow[0])
+    for device in filter(None, (evidence.job.ranks[place].device for place in ranks)):
+        if len(evidence.trace.gpu) and (steps := steps_on(evidence.trace, device)):
+            return seconds(np.diff(steps.edges).mean())
+    # Samples can miss a round but hardly add one, so the shorter period is the truer.
+    periods = [step_ns(evidence.stands, walk) for place in ranks if (walk := evidence.walks[place])]
+    return min(map(seconds, filter(None, periods)), default=None)
+
+
+def _cause(evidence: JobEvidence, lag: Lag) -> _Cause:
+    slow, peer = lag.slow[0], lag.peers[0]
+    rank, handicap = evidence.job.ranks[slow], evidence.handicap_of(slow)
+    line = slow_line(evidence, slow, peer, _waits(evidence, lag), lag.ratio / 3)
+    longer = _longer_kernels(evidence, lag)
+    if cpu := starved_cpu(evidence, lag):
+        sentence = (
+            f"is short of CPU: its threads waited for a core for {cpu.starved_ratio:.0%} of the time that "
+            f"they were ready to run, because of {cpu.limit}."
+        )
+        spot = line.spot if line and not line.is_spread else None
+        return _Cause("its starved CPU", sentence, cpu.cure, spot, rules=("cpu-starved",))
+    if line and (lag.measured_by == "stacks" or not (longer or handicap)):
+        return _of_line(line)
+    if handicap and not is_idler(evidence, lag):
+        sentence = f"has a GPU that {handicap.words}."
+        return _Cause(f"its GPU, which {handicap.words}", sentence, handicap.cure, rules=("throttling",))
+    if rank.device and (others := evidence.trace.others_on(rank.device)):
+        sentence = f"shares its GPU with processes that were not recorded: {others}."
+        return _Cause("other processes on its GPU", sentence, _FOR_NEIGHBOURS)
+    if longer:
+        sentence = f"computes for {longer:.2f} times as long as the others, in its kernels."
+        return _Cause("its longer kernels", sentence, _FOR_KERNELS)
+    if lag.measured_by == "kernels" or is_idler(evidence, lag):
+        return _Cause(
+            "its host", "leaves its GPU idle meanwhile, so its host is late with the work.", _FOR_HOST
+        )
+    return _Cause("", "waits least, and this recording does not show why.", _FOR_UNKNOWN)
+
+
+def _of_line(line: SlowLine) -> _Cause:
+    where = "under this line" if line.is_spread else "at this line"
+    sentence = f"spends that much more time than the others {where}"
+    if line.waiter:
+        helper = "its loader's workers" if line.stand.site.is_loader_worker else "another thread or process"
+        sentence = f"waits at {line.waiter.words} for this line, which runs in {helper}"
+    return _Cause(
+        line.spot.words, f"{sentence}.", _FOR_LOADER if line.stand.in_loader else _FOR_LINE, line.spot
+    )
+
+
+def _longer_kernels(evidence: JobEvidence, lag: Lag) -> float | None:
+    """The slowest rank's time in compute kernels over its peer's, if that explains half of the lag."""
+    stretches = evidence.by_kernels[lag.peers[0]]
+    if lag.measured_by != "kernels" or not stretches:
+        return None
+    works = (evidence.kernels_of(place) for place in (lag.slow[0], lag.peers[0]))
+    own, theirs = (busy(work, evidence.computes[work.operation]).total for work in works)
+    return own / theirs if theirs and own - theirs >= lag.ratio * _seen(stretches) / 2 else None
