@@ -44,13 +44,16 @@ def prepare(
     With `on_left_out`, a process that is refused is reported to it, and the others go on.
     """
     if client is None:
+        asked = plan.pids if on_left_out else ()
         if on_left_out:
             pids, refusals = sift_recordable(plan.pids, plan.options)
             plan = plan._replace(pids=pids)
             for refusal in refusals:
                 on_left_out(refusal)
         open_file = partial(TraceFile, plan.path, plan.options.kinds, replace=plan.replace)
-        yield Session(plan.options, open_file, pids=plan.pids, command=plan.command, feed=feed)
+        yield Session(
+            plan.options, open_file, pids=plan.pids, command=plan.command, feed=feed, may_have_ended=asked
+        )
         return
     # The draft comes first, so that nothing is traced for a file that can't be made.
     with Draft(plan.path, replace=plan.replace, companions=COMPANIONS) as draft:

@@ -69,6 +69,7 @@ class OpenTrace:
         self.at_end = ExitStack()  # for a source's waits, which would hold the other sources up before then
         self._reports: dict[int, dict[str, Traced]] = {}  # by PID, then by source
         self._rows: dict[int, Traced] = {}
+        self._ended_ns: dict[int, int] = {}
         self._records: Counter[int] = Counter()
 
     def processes(self) -> tuple[Traced, ...]:
@@ -89,7 +90,18 @@ class OpenTrace:
         if process.start_ns is not None and self.window.opened is None:
             self.window.opened = time.monotonic()
         reports[source] = process
-        row = self._rows[process.pid] = _joined(reports)
+        if process.cut_short == ENDED_EARLY and process.end_ns:
+            self._ended_ns.setdefault(process.pid, process.end_ns)
+        self._write_row(process.pid)
+
+    def mark_ended(self, pid: int, time_ns: int) -> None:
+        """Says when a process that has a row was found to have ended. The first word on it stands."""
+        if pid not in self._ended_ns:
+            self._ended_ns[pid] = time_ns
+            self._write_row(pid)
+
+    def _write_row(self, pid: int) -> None:
+        row = self._rows[pid] = replace(_joined(self._reports[pid]), ended_ns=self._ended_ns.get(pid))
         self.write(lambda sink: sink.process(row))
 
     def refuse(self, source: str, process: Traced, error: GpumonError) -> None:
@@ -123,14 +135,13 @@ class OpenTrace:
 
     def device_id(self, device: Device) -> int:
         if device not in self.devices:
-            # NVML knows a GPU only by its UUID. CUPTI's fuller description takes the same id.
-            same = (
-                number for each, number in self.devices.items() if device.uuid and each.uuid == device.uuid
-            )
-            if (number := next(same, None)) is not None and not device.sm_count:
-                return number
-            self.devices[device] = len(set(self.devices.values())) if number is None else number
-            self.write(lambda sink: sink.device(replace(device, id=self.devices[device])))
+            # NVML and CUPTI share only the UUID. The row has CUPTI's fuller description, and NVML's index.
+            same = [each for each in self.devices if device.uuid and each.uuid == device.uuid]
+            number = self.devices[same[0]] if same else len(set(self.devices.values()))
+            self.devices[device] = number
+            fullest = max([device, *same], key=lambda each: (bool(each.sm_count), bool(each.model)))
+            index = next((each.nvml_index for each in (device, *same) if each.nvml_index is not None), None)
+            self.write(lambda sink: sink.device(replace(fullest, id=number, nvml_index=index)))
         return self.devices[device]
 
     def write(self, action: Callable[[Sink], None]) -> None:
@@ -150,6 +161,8 @@ def describe(target: Target) -> Traced:
         start_ticks=start_ticks,
         job=target.job,
         rank=target.rank,
+        world_size=target.membership.world_size,
+        launch=target.membership.launch,
         parent_pid=target.parent_pid,
     )
 

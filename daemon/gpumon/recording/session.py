@@ -13,7 +13,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -24,9 +24,10 @@ from gpumon.recording.sources.catalog import sources_for
 from gpumon.recording.sources.runner import SourceRunner
 from gpumon.recording.sources.source import RecordSource
 from gpumon.recording.targets.preflight import preflight
-from gpumon.recording.targets.target import Target
+from gpumon.recording.targets.target import Target, among, read_state
 from gpumon.traces.sink import Sink, Traced
 
+_ENDED_BEFORE = "the process had ended before it began"
 _TICK_MS = 20
 _UPDATE_SECONDS = 0.1
 _FLUSH_SECONDS = 0.25
@@ -89,8 +90,13 @@ class Session(TraceRun):
         caller: Caller | None = None,
         watched: Collection[int] = (),
         feed: SnapshotFeed | None = None,
+        may_have_ended: Collection[int] = (),
     ) -> None:
-        """Raises the reason why a process must be left alone, or why no source can record it."""
+        """Raises the reason why a process must be left alone, or why no source can record it.
+
+        One that `may_have_ended`, and has, stops no other. It gets a row that says so, even if it is not
+        among the `pids`.
+        """
         self._open_sink = open_sink
         self._trace = OpenTrace(options, command=command, caller=caller, watched=watched, feed=feed)
         self._window = self._trace.window
@@ -100,10 +106,34 @@ class Session(TraceRun):
         self._failure: Exception | None = None
         self._done = threading.Event()
         self._next_flush = 0.0
-        self.targets: list[Target] = []
-        for pid in dict.fromkeys(pids):
-            self.targets.append(target := preflight(pid, options, caller))
-            _require_one_willing([runner.offer(target) for runner in self._requested])
+        self.targets = self._check_targets(list(dict.fromkeys(pids)), may_have_ended)
+        for pid in may_have_ended:
+            if read_state(pid) in (None, "Z") and all(target.pid != pid for target in self.targets):
+                self._trace.report("session", Traced(pid, "", cut_short=_ENDED_BEFORE))
+                self._trace.mark_ended(pid, time.time_ns())
+
+    def _check_targets(self, pids: Sequence[int], may_have_ended: Collection[int]) -> list[Target]:
+        found, willing, endings = [], [], []
+
+        @contextmanager
+        def unless_ended(pid: int) -> Iterator[None]:
+            try:
+                yield
+            except GpumonError as error:
+                if pid not in may_have_ended or read_state(pid) not in (None, "Z"):
+                    raise
+                endings.append(error)
+
+        for pid in pids:
+            with unless_ended(pid):
+                found.append(preflight(pid, self._trace.options, self._trace.caller))
+        for target in (among(each, found) for each in found):
+            with unless_ended(target.pid):
+                _require_one_willing([runner.offer(target) for runner in self._requested])
+                willing.append(target)
+        if endings and not willing:
+            raise endings[0]
+        return willing
 
     @property
     def child(self) -> subprocess.Popen[bytes]:

@@ -30,7 +30,7 @@ from gpumon.traces.sqlite_file import SqliteFile, number_rows
 _STAND_INS = {
     "processes": {"id": "pid", "host": str(OWN_HOST)}
     | dict.fromkeys(("job", "rank", "parent_pid", "start_ticks", "world_size", "launch", "ended_ns"), "NULL"),
-    "devices": {"host": str(OWN_HOST)},
+    "devices": {"host": str(OWN_HOST), "nvml_index": "NULL"},
     **{kind.table: {"process": "pid"} for kind in CUPTI_KINDS},
 }
 _LATER_TABLES = ("hosts", "absent_hosts", "notes", "gpu_failures")

@@ -10,6 +10,7 @@ APPLICATION_ID = int.from_bytes(b"gpmT")
 FORMAT_VERSION = 2
 OWN_HOST = 0  # the id of the host that wrote the file, or of the first in a joined one
 PAGE_BYTES = 16384
+MOST_RANKS = 10**7  # a larger number is nobody's rank or world size
 
 # A released column keeps its position, so a new one goes last.
 _FIXED_TABLES = """
@@ -68,7 +69,8 @@ CREATE TABLE devices (
     registers_per_sm INTEGER,
     shared_bytes_per_sm INTEGER,
     reserved_shared_bytes_per_block INTEGER,
-    host INTEGER NOT NULL DEFAULT 0
+    host INTEGER NOT NULL DEFAULT 0,
+    nvml_index INTEGER  -- as nvidia-smi numbered it on its host
 );
 CREATE TABLE names (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
 CREATE TABLE frames (  -- Python frames; a stack is its innermost frame, and its callers by way of `parent`
@@ -138,6 +140,7 @@ class Device:
     shared_bytes_per_sm: int | None = None
     reserved_shared_bytes_per_block: int | None = None
     host: int = field(default=OWN_HOST, kw_only=True)
+    nvml_index: int | None = field(default=None, kw_only=True)
 
 
 def table_definition(kind: RecordKind) -> str:

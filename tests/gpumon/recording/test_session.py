@@ -45,7 +45,7 @@ def test_every_record_is_stored_exactly(cuda_process, recorder):
         ("step", 1),
     ]
     assert rows("SELECT * FROM devices") == [
-        (0, UUID, "Fake H100", 9, 0, 132, 32, 2048, 32, 65536, 233472, 1024, 0)
+        (0, UUID, "Fake H100", 9, 0, 132, 32, 2048, 32, 65536, 233472, 1024, 0, None)
     ]
     assert rows("SELECT 1 FROM kernels k, trace t WHERE k.start_ns < t.start_ns OR k.end_ns > t.end_ns") == []
     assert os.listdir(recorder.folder) == [recorder.path.name]

@@ -7,12 +7,14 @@ from gpumon.recording.sources.host import HostSource
 from gpumon.recording.sources.nvml import NvmlSource
 from gpumon.recording.sources.source import RecordSource
 from gpumon.recording.sources.stacks.source import StackSource
+from gpumon.recording.sources.states import StateSource
 
 SOURCES: list[type[RecordSource]] = [
     CuptiSource,
     StackSource,
     HostSource,
     CounterSource,
+    StateSource,
     NvmlSource,
 ]
 KINDS = tuple(dict.fromkeys(word for source in SOURCES for word in source.words()))

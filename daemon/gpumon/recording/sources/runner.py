@@ -65,7 +65,7 @@ class SourceRunner:
 
     def _add_children(self) -> None:
         trace, name = self._trace, self.source.name
-        trace.children.search([target.pid for target in self._targets if not target.parent_pid])
+        trace.children.search([target for target in self._targets if not target.parent_pid])
         for child in trace.children.found[self._children_offered :]:
             if any(each.pid == child.pid for each in self._targets):  # it has run another program
                 continue

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ import psutil
 from gpumon.errors import GpumonError, NotPermittedError
 from gpumon.recording.options import Caller
 from gpumon.recording.targets.preflight import inspect
-from gpumon.recording.targets.target import Target
+from gpumon.recording.targets.target import Target, among
 
 MOST_CHILDREN = 256  # in one trace, counting those that have ended
 _SEARCH_SECONDS = 0.5
@@ -27,9 +27,10 @@ class Children:
         self.found: list[Target] = []
         self.left_out: str | None = None  # the first reason why one was
 
-    def search(self, parents: Collection[int]) -> None:
+    def search(self, roots: Sequence[Target]) -> None:
         if time.monotonic() < self._due:
             return
+        parents = [root.pid for root in roots]
         for parent in parents:
             with suppress(psutil.Error):
                 for child in psutil.Process(parent).children(recursive=True):
@@ -37,15 +38,16 @@ class Children:
                         running := (child, _program_of(child))
                     ) not in self._seen and child.pid not in parents:
                         self._seen.add(running)
-                        self._admit(child)
+                        self._admit(child, roots)
         self._due = time.monotonic() + _SEARCH_SECONDS
 
-    def _admit(self, child: psutil.Process) -> None:
+    def _admit(self, child: psutil.Process, roots: Sequence[Target]) -> None:
         if len(self.found) >= MOST_CHILDREN:
             self.left_out = self.left_out or f"there are over {MOST_CHILDREN}"
             return
         try:
-            self.found.append(replace(inspect(child.pid, self._caller), parent_pid=child.ppid()))
+            target = replace(inspect(child.pid, self._caller), parent_pid=child.ppid())
+            self.found.append(among(target, [*roots, *self.found]))
         except NotPermittedError as error:
             self.left_out = self.left_out or error.reason
         except (GpumonError, psutil.Error):  # it has ended

@@ -2,20 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from gpumon.errors import GpumonError, NotFoundError, NotPermittedError
-from gpumon.owners.cgroups import parse_cgroups
+from gpumon.owners.cgroups import Placement, parse_cgroups
 from gpumon.recording.options import Caller
+from gpumon.recording.targets.membership import Membership, read_membership
 from gpumon.titles import program_name
 
 DRIVER_THREAD = re.compile(r"cuda[0-9a-f]{8,11}|cuda-EvtHandlr")
-# torchrun's comes first, because one Slurm or MPI task may start several ranks, which inherit its number.
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 class Identity(NamedTuple):
@@ -45,8 +44,12 @@ class Target:
     libraries: frozenset[str]  # the paths of its executable mappings
     threads: dict[int, str]
     job: str | None  # its Slurm job, or else its pod's UID
-    rank: int | None  # the process's own word, which labels it and grants nothing
+    membership: Membership
     parent_pid: int | None = None  # of a process that is recorded only for being a descendant
+
+    @property
+    def rank(self) -> int | None:
+        return self.membership.rank
 
     def library(self, pattern: str) -> str | None:
         """The path of a loaded library whose file name starts with a match."""
@@ -144,38 +147,58 @@ def read_target(pid: int) -> Target:
             for mapping in read_mappings(pid)
             if "x" in mapping.permissions or mapping.path.startswith("/dev/shm/nccl-")
         )
+        placement = _read_placement(pid)
         return Target(
             pid=pid,
             name=read_name(pid),
             identity=read_identity(pid),
             libraries=libraries,
             threads=read_threads(pid),
-            job=_read_job(pid),
-            rank=_read_rank(pid),
+            job=placement.slurm_job or placement.pod_uid,
+            membership=read_membership(pid, placement),
         )
 
 
-def _read_job(pid: int) -> str | None:
+def _read_placement(pid: int) -> Placement:
     with suppress(FileNotFoundError):  # a kernel without cgroups
-        placement = parse_cgroups(read_text(pid, "cgroup"))
-        return placement.slurm_job or placement.pod_uid
-    return None
+        return parse_cgroups(read_text(pid, "cgroup"))
+    return Placement()
 
 
-def _read_rank(pid: int) -> int | None:
-    with suppress(PermissionError):
-        environment = f"\0{read_text(pid, 'environ')}\0"
-        for variable in _RANK_VARIABLES:
-            if found := re.search(rf"\0{variable}=([0-9]{{1,9}})\0", environment):
-                return int(found[1])
-    return None
+def among(target: Target, others: Sequence[Target]) -> Target:
+    """Without the rank that it only inherited: from one of the others, or along with one of them."""
+    holders = target.membership.holders
+    peers = [each for each in others if each.pid != target.pid and each.rank is not None]
+    if any(each.pid in holders for each in peers):
+        return replace(target, membership=Membership())
+    if holders and not target.parent_pid and any(each.membership == target.membership for each in peers):
+        return replace(target, membership=Membership(launch=target.membership.launch))
+    return target
+
+
+def read_state(pid: int, start_ticks: int | None = None) -> str | None:
+    """Its letter, as `ps` shows it; None once it has gone, and "?" if it is hidden from us."""
+    try:
+        fields = read_text(pid, "stat").rpartition(")")[2].split()
+    except PermissionError:
+        return "?"
+    except (FileNotFoundError, ProcessLookupError):
+        return "?" if _is_anothers(pid) else None
+    is_same = len(fields) > 19 and start_ticks in (None, int(fields[19]))
+    return fields[0] if is_same and fields[0] != "X" else None
+
+
+def _is_anothers(pid: int) -> bool:
+    """With hidepid, /proc denies that another user's process exists. Signal 0 is never delivered."""
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def has_ended(target: Target) -> bool:
-    with suppress(FileNotFoundError, ProcessLookupError):
-        is_zombie = read_status(target.pid)["State"][0] in "ZX"
-        return is_zombie or read_identity(target.pid).start_ticks != target.identity.start_ticks
-    return True
+    return read_state(target.pid, target.identity.start_ticks) in (None, "Z")
 
 
 def require_owner(pid: int, identity: Identity, caller: Caller | None) -> None:

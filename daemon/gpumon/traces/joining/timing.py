@@ -21,7 +21,7 @@ def put_on_one_clock(parts: Sequence[TracePart], notes: list[str]) -> list[Trace
 def _without_earlier_recordings(occasions: list[list[TracePart]], notes: list[str]) -> list[list[TracePart]]:
     """A folder that is used again holds them, and so does that of a profiler with several cycles."""
     kept, superseded, foreign = [], [], []
-    jobs: set[str] = set()
+    jobs: set[Hashable] = set()
     members: set[Hashable] = set()
     for occasion in occasions:
         if not members.isdisjoint(found := _members(occasion)):
@@ -81,9 +81,12 @@ def _occasions(parts: Sequence[TracePart]) -> list[list[TracePart]]:
     return occasions[::-1]
 
 
-def _jobs(parts: Sequence[TracePart]) -> set[str]:
-    ranks = (each for part in parts for each in part.trace.processes if each.rank is not None)
-    return {name for each in ranks if (name := each.launch or each.job)}
+def _jobs(parts: Sequence[TracePart]) -> set[Hashable]:
+    """The nodes of one run may share only their workload and their size, as `name_jobs` allows for."""
+    ranks = [each for part in parts for each in part.trace.processes if each.rank is not None]
+    return {each.launch for each in ranks if each.launch} | {
+        (each.workload, each.world_size) for each in ranks
+    }
 
 
 def _members(parts: Sequence[TracePart]) -> set[Hashable]:
@@ -92,6 +95,6 @@ def _members(parts: Sequence[TracePart]) -> set[Hashable]:
     for part in parts:
         for each in part.trace.processes:
             members.add(part.process_key(each))
-            if each.rank is not None and (job := each.launch or each.job):
-                members.add((job, each.rank))
+            if each.rank is not None:
+                members |= {(each.workload, each.world_size, each.rank), (each.launch or part, each.rank)}
     return members

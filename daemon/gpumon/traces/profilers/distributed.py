@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from gpumon.traces.builder import numbering
-from gpumon.traces.jobs import MOST_RANKS, name_jobs
+from gpumon.traces.jobs import name_jobs
 from gpumon.traces.model import Lane, Trace
 from gpumon.traces.operations import Collective, Operation
 from gpumon.traces.profilers.operators import type_name
+from gpumon.traces.schema import MOST_RANKS
 
 # A collective names its type as ScalarType does, and an operator's input as C++ does.
 _SCALAR_TYPES = {

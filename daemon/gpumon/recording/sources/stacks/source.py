@@ -178,7 +178,7 @@ class StackSource(RecordSource):
     def _require_python_descendant(self, launcher: Target) -> None:
         children = Children(self.trace.caller)
         if not launcher.parent_pid:  # the descendants of a child are offered by themselves
-            children.search([launcher.pid])
+            children.search([launcher])
         if not any(map(is_python, children.found)):
             raise UnavailableError(
                 f"process {launcher.pid} is not a Python program, so it has no lines to show",
