@@ -1,9 +1,9 @@
 """The typed client of a daemon: a method for each route that a command uses."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from gpumon import errors
 from gpumon.model import Snapshot
@@ -19,12 +19,19 @@ if TYPE_CHECKING:
     from gpumon.history.usage import Usage
     from gpumon.recording.options import Options
     from gpumon.recording.service.model import StoredTrace
+    from gpumon.recording.service.selection import Selection, Selector
 
 T = TypeVar("T")
 
 LARGEST_SNAPSHOT_BYTES = 8 * 2**20
+_LARGEST_NOTE_BYTES = 2**20  # of what a daemon says of itself, a selection or a trace
 _HISTORY_SECONDS, _START_SECONDS, _USAGE_SECONDS = 2.0, 60.0, 60.0
 _USAGE_ROW_BYTES = 2048
+_PIECE_BYTES = 2**17  # small, since a hundred nodes may be sending at once
+
+
+class NotADaemonError(errors.UnavailableError):
+    """Something else answers at that address."""
 
 
 class Client(Transport):
@@ -33,7 +40,7 @@ class Client(Transport):
         return cls(args.url, read_token(args.token_file), args.ca_file, timeout)
 
     def info(self) -> DaemonInfo:
-        return self._ask(DaemonInfo, "daemon")
+        return self._ask(DaemonInfo, "daemon", largest=_LARGEST_NOTE_BYTES)
 
     def snapshot(self) -> Snapshot:
         return self._ask(Snapshot, "snapshot", largest=LARGEST_SNAPSHOT_BYTES)
@@ -54,8 +61,19 @@ class Client(Transport):
 
         return self._ask(History, f"history?since={round(seconds)}s", timeout=_HISTORY_SECONDS)
 
+    def select(self, selector: "Selector") -> "Selection":
+        from gpumon.recording.service.selection import Selection
+
+        return self._ask(Selection, "selection", "POST", body=selector._asdict(), largest=_LARGEST_NOTE_BYTES)
+
     def start_trace(
-        self, pids: Sequence[int], options: "Options", *, skip_refused: bool = False
+        self,
+        pids: Sequence[int],
+        options: "Options",
+        *,
+        skip_refused: bool = False,
+        overtime_seconds: float = 0.0,
+        temporary: bool = False,
     ) -> "StoredTrace":
         from gpumon.recording.service.model import StoredTrace
 
@@ -68,24 +86,26 @@ class Client(Transport):
             "trust_seccomp": options.trust_seccomp,
             "allow_spinning": options.allow_spinning,
         }
-        if skip_refused:  # an older daemon refuses the field
-            body["skip_refused"] = True
-        return self._ask(StoredTrace, "traces", "POST", body=body, timeout=_START_SECONDS)
+        newer = {"skip_refused": skip_refused, "overtime_seconds": overtime_seconds, "temporary": temporary}
+        body |= {name: value for name, value in newer.items() if value}  # an older daemon refuses these
+        return self._ask(
+            StoredTrace, "traces", "POST", body=body, timeout=_START_SECONDS, largest=_LARGEST_NOTE_BYTES
+        )
 
     def trace(self, trace_id: str) -> "StoredTrace":
         from gpumon.recording.service.model import StoredTrace
 
-        return self._ask(StoredTrace, f"traces/{trace_id}")
+        return self._ask(StoredTrace, _trace_route(trace_id), largest=_LARGEST_NOTE_BYTES)
 
     def stop_trace(self, trace_id: str) -> None:
-        self.fetch("POST", f"/api/v1/traces/{trace_id}/stop")
+        self.fetch("POST", f"/api/v1/{_trace_route(trace_id)}/stop", largest=_LARGEST_NOTE_BYTES)
 
     def delete_trace(self, trace_id: str) -> None:
-        self.fetch("DELETE", f"/api/v1/traces/{trace_id}")
+        self.fetch("DELETE", f"/api/v1/{_trace_route(trace_id)}", largest=_LARGEST_NOTE_BYTES)
 
-    def trace_file(self, trace_id: str) -> Iterator[bytes]:
-        with self.open("GET", f"/api/v1/traces/{trace_id}/file") as response:
-            yield from iter(lambda: response.read(2**20), b"")
+    def trace_file(self, trace_id: str) -> Generator[bytes, None, None]:
+        with self.open("GET", f"/api/v1/{_trace_route(trace_id)}/file") as response:
+            yield from iter(lambda: response.read(_PIECE_BYTES), b"")
             if response.length:
                 raise errors.UnavailableError(f"the download from {self.url} was cut off")
 
@@ -95,6 +115,8 @@ class Client(Transport):
         try:
             return from_json(record, reply)
         except ValueError:
-            raise errors.UnavailableError(
-                "does not answer as a gpumon daemon does", subject=self.url
-            ) from None
+            raise NotADaemonError("does not answer as a gpumon daemon does", subject=self.url) from None
+
+
+def _trace_route(trace_id: str) -> str:
+    return f"traces/{quote(trace_id, safe='')}"

@@ -2,10 +2,11 @@
 
 import http.client
 import json
+import os
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -45,6 +46,17 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise errors.InvalidInputError(f"can't use {ca_file} as CA certificates: {error}") from None
+
+
+def allow_sockets(count: int) -> None:
+    """The usual soft limit, 1,024 open files, is fewer than a large fleet's connections."""
+    if os.name == "posix":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * count + 64
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class Transport:
@@ -98,7 +110,7 @@ class Transport:
         """A successful reply, to be read as it comes. `body` is sent as JSON."""
         headers = self._headers | ({} if body is None else {"Content-Type": "application/json"})
         try:
-            with closing(self._connect(timeout or self.timeout)) as connection:
+            with self._connection(timeout or self.timeout) as connection:
                 connection.request(
                     method, self._prefix + path, None if body is None else json.dumps(body), headers
                 )
@@ -106,15 +118,20 @@ class Transport:
                     if response.status >= 300:
                         raise self._refusal(response)
                     yield response
-        except ssl.SSLCertVerificationError as error:
-            raise errors.UnavailableError(
-                f"{error.verify_message} (see --ca-file)", subject=f"can't trust {self.url}"
-            ) from None
-        except TimeoutError:
-            raise NoAnswerError("timed out", subject=f"can't reach {self.url}") from None
         except (OSError, http.client.HTTPException, UnicodeError) as error:
-            reason = getattr(error, "strerror", None) or str(error)[:200] or type(error).__name__
-            raise errors.UnavailableError(reason, subject=f"can't reach {self.url}") from None
+            raise self._unreachable(error) from None
+
+    def _connection(self, timeout: float) -> AbstractContextManager[http.client.HTTPConnection]:
+        return closing(self._connect(timeout))
+
+    def _unreachable(self, error: Exception) -> errors.GpumonError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            reason = f"{error.verify_message} (see --ca-file)"
+            return errors.UnavailableError(reason, subject=f"can't trust {self.url}")
+        if isinstance(error, TimeoutError):
+            return NoAnswerError("timed out", subject=f"can't reach {self.url}")
+        reason = getattr(error, "strerror", None) or str(error)[:200] or type(error).__name__
+        return errors.UnavailableError(reason, subject=f"can't reach {self.url}")
 
     def _connect(self, timeout: float) -> http.client.HTTPConnection:
         if self._socket_path:

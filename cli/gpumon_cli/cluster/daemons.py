@@ -1,6 +1,5 @@
 """Reads a fleet by asking every daemon at once."""
 
-import os
 import queue
 import threading
 import time
@@ -11,7 +10,7 @@ from gpumon.errors import GpumonError
 from gpumon.model import Gpu, Process, Snapshot, number, text
 from gpumon.model.owners import Allocation
 from gpumon_cli.client import Client
-from gpumon_cli.client.transport import NoAnswerError
+from gpumon_cli.client.transport import NoAnswerError, allow_sockets
 from gpumon_cli.cluster import model
 from gpumon_cli.cluster.model import READINGS, FleetGpu, Holder, Node, Survey, Trouble, unreachable
 
@@ -25,7 +24,7 @@ class Daemons:
         self._clients = {address: Client(address, token, ca_file, timeout) for address in addresses}
         self._timeout, self._silence = timeout, f"no answer in {timeout:g} s"
         self._asking: dict[str, threading.Thread] = {}
-        _allow_sockets(len(addresses))
+        allow_sockets(len(addresses))
 
     def read(self) -> Survey:
         replies: queue.SimpleQueue[Node] = queue.SimpleQueue()
@@ -82,14 +81,3 @@ def _problems(snapshot: Snapshot) -> Iterator[Trouble]:
     for index, health in ((None, snapshot.health), *((gpu.index, gpu.health) for gpu in snapshot.gpus)):
         for problem in health.problems if health else ():
             yield Trouble(problem.cause, problem.status, index, f"{problem.reason} {problem.action}")
-
-
-def _allow_sockets(count: int) -> None:
-    """The usual soft limit, 1,024 open files, is fewer than a large fleet's connections."""
-    if os.name == "posix":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2 * count + 64
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -9,6 +9,7 @@ from fastapi import APIRouter
 
 from gpumon.errors import InvalidInputError
 from gpumon.health.events import EventLog
+from gpumon.owners.names import HostPaths
 from gpumon.sampling.monitor import Monitor
 from gpumon.sampling.schedule import WINDOW_SECONDS
 from gpumon.sampling.source import Source
@@ -53,6 +54,7 @@ class Service:
         self.broadcast = Broadcast()
         self.monitor.listeners["stream"] = partial(self.broadcast.publish, "snapshot")
         self.events = EventLog()
+        self.host_paths = HostPaths(procfs=settings.procfs)
         self.scrape_listeners: list[ScrapeListener] = []
         self.offered_kinds: tuple[str, ...] = ()  # of record
         self.routers: list[APIRouter] = []  # under /api/v1

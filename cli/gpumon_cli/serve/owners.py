@@ -52,7 +52,7 @@ def install(service: Service, settings: Settings) -> None:
     if not os.path.isdir(settings.host_root):
         raise InvalidInputError(f"host_root: {settings.host_root} is not a folder")
     socket = settings.kubelet_socket.removeprefix("unix://").removeprefix("unix:")
-    paths = HostPaths(
+    paths = service.host_paths = HostPaths(
         procfs=service.settings.procfs,
         cgroupfs=settings.cgroupfs,
         pod_logs_dir=settings.pod_logs_dir,

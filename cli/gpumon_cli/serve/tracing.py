@@ -15,6 +15,7 @@ from gpumon_cli.arguments import whole_number
 from gpumon_cli.files import user_path
 from gpumon_cli.serve.core import Service
 from gpumon_cli.settings import Size, setting, size, switch
+from gpumon_exporters.api.routes.selection import selection_router
 from gpumon_exporters.api.routes.tracing import tracing_routers
 from gpumon_exporters.metrics.kernels import kernel_metrics
 
@@ -67,6 +68,9 @@ def install(service: Service, settings: Settings) -> None:
     service.offered_kinds = offered_kinds(tracing=settings.tracing, stacks=settings.stacks)
     tracer = _open_tracer(service, settings) if service.offered_kinds else None
     service.routers += tracing_routers(tracer, service.access)
+    service.routers.append(
+        selection_router(lambda: service.monitor.latest, service.access, service.host_paths)
+    )
     service.metrics += kernel_metrics(tracer.watches.counts if tracer else dict)
     if tracer and settings.watch:
         service.monitor.listeners["watches"] = tracer.watches.apply_rules

@@ -91,9 +91,9 @@ class TraceTask:
 
 def record_through(client: Client | None, trace: TraceTask) -> None:
     from gpumon.recording.options import Options
+    from gpumon.recording.service.selection import Selector
     from gpumon_cli.trace.plan import TracePlan, prepare
     from gpumon_cli.why.recording import Question, record_question
-    from gpumon_cli.why.selection import Selector
 
     def drive(run: "TraceRun", plan: TracePlan) -> None:
         if client is None:

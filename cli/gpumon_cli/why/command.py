@@ -3,14 +3,21 @@
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from gpumon.draft import Draft
 from gpumon_cli.client import Client
 from gpumon_cli.destination import Destination
 from gpumon_cli.output import line_width, warn
 from gpumon_cli.signals import unwinding_on_termination
 from gpumon_cli.trace.command import record, say_what_it_holds
+from gpumon_cli.why.hosts import HostList, recorded_on_hosts
 from gpumon_cli.why.recording import Question, record_question
+
+if TYPE_CHECKING:
+    from gpumon.traces.model import Trace
+
+_TITLE = "gpumon why"
 
 
 class Outputs(NamedTuple):
@@ -24,16 +31,37 @@ def run_why(question: Question, client: Client | None, outputs: Outputs) -> None
     with unwinding_on_termination(), tempfile.TemporaryDirectory(prefix="gpumon-why-") as folder:
         path = outputs.trace or Path(folder, "why.gpumon")
         record_question(question, path, client, drive=partial(record, quiet=False), tell=warn)
-        answer(path, path.name if outputs.trace else "gpumon why", outputs)
+        answer(path, path.name if outputs.trace else _TITLE, outputs)
+
+
+def run_why_on_hosts(question: Question, hosts: HostList, outputs: Outputs) -> None:
+    if outputs.trace:  # so that nothing is recorded for a file that can't be made
+        Draft(outputs.trace, replace=question.replace).discard()
+    with (
+        unwinding_on_termination(),
+        tempfile.TemporaryDirectory(prefix="gpumon-why-", ignore_cleanup_errors=True) as folder,
+        recorded_on_hosts(
+            question, hosts, Path(folder), drive=partial(record, quiet=False), tell=warn
+        ) as joined,
+    ):
+        if outputs.trace:
+            joined.save(outputs.trace, replace=question.replace)
+        _answer(joined.trace, outputs.trace.name if outputs.trace else _TITLE, outputs)
 
 
 def answer(path: Path, title: str, outputs: Outputs) -> None:
+    from gpumon.traces.loading import load
+
+    _answer(load(path), title, outputs)
+
+
+def _answer(whole: "Trace", title: str, outputs: Outputs) -> None:
     from gpumon.analysis.advice import analyse
     from gpumon.analysis.summary import summarise
-    from gpumon.traces.loading import load, select
+    from gpumon.traces.loading import select
     from gpumon_exporters.report import data, page, why
 
-    trace = select(load(path))
+    trace = select(whole)
     summary, analysis = summarise(trace), analyse(trace)
     advice = analysis.advice
     if outputs.as_json:

@@ -15,7 +15,8 @@ from gpumon.errors import LimitError, NotPermittedError, UnavailableError
 from gpumon.model import Snapshot
 from gpumon.owners.stage import Owners
 from gpumon.recording.options import DEFAULT_KINDS, Options
-from gpumon.recording.service.offer import READING_KINDS
+from gpumon.recording.service.offer import READING_KINDS, require_offered
+from gpumon.recording.service.selection import Selector
 from gpumon.recording.service.sifting import sift_recordable
 from gpumon.recording.session import TraceRun
 from gpumon.recording.sources.nvml import names_to_feed
@@ -27,7 +28,7 @@ from gpumon_cli.trace.command import require_fit_for_daemon
 from gpumon_cli.trace.feed import NvmlFeed
 from gpumon_cli.trace.plan import TracePlan, prepare
 from gpumon_cli.why.node import AnsweringDaemon, node_daemon
-from gpumon_cli.why.selection import Selector, select_pids
+from gpumon_cli.why.selection import select_here, select_through
 
 _REPORT_MODULE = "gpumon_exporters.report.why"
 _IDENTIFYING_READINGS = ("pci_bus_id", "serial")  # -i may name a GPU by these
@@ -61,24 +62,20 @@ def record_question(
 
         def record(plan: TracePlan, client: Client | None) -> None:
             with prepare(plan, client, feed, on_left_out=lambda why: tell(f"left out: {why}")) as run:
-                # The analysis loads during the window, so that the answer comes soon after it.
-                # numpy's BLAS, which it never uses, would start a spinning thread on every core.
-                os.environ["OPENBLAS_NUM_THREADS"] = "1"
-                loading = threading.Thread(target=import_module, args=(_REPORT_MODULE,))
-                loading.start()
-                stack.callback(loading.join)
+                stack.callback(load_analysis().join)
                 drive(run, plan)
 
         if client:
             require_fit_for_daemon(plan, client)
             named = AnsweringDaemon.of(client)
-            record(plan._replace(pids=select_pids(selector, named.snapshot, is_here=named.is_here)), client)
+            require_offered(plan.options.kinds, named.offered)
+            record(plan._replace(pids=select_through(selector, named)), client)
             return
         if sys.platform != "linux":
             raise UnavailableError("reading a job needs Linux", "go through its node's daemon with --url")
         feed.start((*names_to_feed(plan.options.kinds), *_IDENTIFYING_READINGS))
         first = feed.first(_HUNG_DRIVER_SECONDS if selector.pids else None)
-        plan = plan._replace(pids=select_pids(selector, _with_owners(first, selector), is_here=True))
+        plan = plan._replace(pids=select_here(selector, _with_owners(first, selector)))
         if not all(map(linux.may_attach, plan.pids)) and (daemon := node_daemon(offering=STACKS.word)):
             try:
                 record(_within_offer(plan, daemon, tell), daemon.client)
@@ -89,9 +86,18 @@ def record_question(
         record(plan, None)
 
 
+def load_analysis() -> threading.Thread:
+    """It loads during the window, so that the answer comes soon after it."""
+    # numpy's BLAS, which it never uses, would start a spinning thread on every core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    loading = threading.Thread(target=import_module, args=(_REPORT_MODULE,))
+    loading.start()
+    return loading
+
+
 def _with_owners(snapshot: Snapshot | None, selector: Selector) -> Snapshot:
     """Pods' names, and Slurm's newer job ids, are in files that only the daemon may be able to read."""
-    if (selector.pod or selector.job) and (daemon := node_daemon()) and daemon.snapshot.processes:
+    if (selector.pods or selector.job) and (daemon := node_daemon()) and daemon.snapshot.processes:
         return daemon.snapshot
     snapshot = snapshot or Snapshot(time.time(), host="", driver=STARTING)
     return snapshot if selector.pids else Owners()(snapshot)

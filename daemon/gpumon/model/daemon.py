@@ -12,3 +12,8 @@ class DaemonInfo(NamedTuple):
     interval_seconds: Annotated[float, "The time between its samples."]
     visibility: Visibility
     record: Annotated[tuple[str, ...], "The kinds of record that it offers, by --tracing and --stacks."] = ()
+    host: str | None = None
+    boot_id: Annotated[str | None, "The kernel's id of this boot. Linux only."] = None
+    timestamp_seconds: Annotated[
+        float | None, "Its Unix time as it answered, by which to measure its clock."
+    ] = None

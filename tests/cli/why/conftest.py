@@ -1,5 +1,6 @@
 import pytest
 
+from tests.fakes.cluster import clock_library, start_cluster  # noqa: F401
 from tests.fakes.counters.fixtures import fake_counters, pm_sampling_library  # noqa: F401
 from tests.fakes.nvml.driver import FakeDriver
 from tests.fakes.nvml.profiles import h100

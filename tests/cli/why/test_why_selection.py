@@ -4,7 +4,11 @@ import pytest
 
 from gpumon.errors import InvalidInputError, NotFoundError
 from gpumon.model import Process
-from gpumon_cli.why.selection import Selector, select_pids
+from gpumon.owners.names import HostPaths
+from gpumon.recording.service.selection import Selector
+from gpumon_cli.why import selection
+from gpumon_cli.why.node import AnsweringDaemon
+from gpumon_cli.why.selection import select_here, select_through
 from tests.fakes.host import gpu, snapshot
 
 ME = os.getuid()
@@ -25,7 +29,8 @@ NODE = snapshot(
 
 
 @pytest.fixture(autouse=True)
-def no_sudo(monkeypatch):
+def no_sudo_and_no_processes(monkeypatch, tmp_path):
+    monkeypatch.setattr(selection, "HostPaths", lambda: HostPaths(procfs=str(tmp_path)))
     monkeypatch.delenv("SUDO_UID", raising=False)
 
 
@@ -34,14 +39,14 @@ def no_sudo(monkeypatch):
     [
         (Selector(), [11]),
         (Selector(job="7"), [11]),
-        (Selector(pod="ml/trainer"), [21]),
+        (Selector(pods=["ml/trainer"]), [21]),
         (Selector(gpus=["0"]), [11]),
         (Selector(gpus=["0", "GPU-1"]), [11, 21, 22]),
         (Selector(pids=[12, 2**22 + 1]), [12, 2**22 + 1]),
     ],
 )
 def test_each_selector_takes_its_own_workers_once(selector, pids):
-    assert select_pids(selector, NODE, is_here=True) == pids
+    assert select_here(selector, NODE) == pids
 
 
 @pytest.mark.parametrize(
@@ -50,22 +55,26 @@ def test_each_selector_takes_its_own_workers_once(selector, pids):
         (NODE, "me in job 7 has 11; bob in pod ml/trainer has 21; bob in pod test/trainer has 22"),
         (snapshot(gpu(*(Process(pid, 0, name="a", user="bob") for pid in range(1, 12)))), "8 and 3 more"),
         (snapshot(gpu(Process(14, 0))), "can't be seen from here"),
-        (snapshot(gpu(state="stale")), "not every GPU's processes can be listed"),
         (snapshot(gpu()), "start the job first"),
     ],
 )
 def test_finding_nothing_says_what_there_is(node, words):
     with pytest.raises(NotFoundError, match=f"job 8 has no process on a GPU here: .*{words}"):
-        select_pids(Selector(job="8"), node, is_here=True)
+        select_here(Selector(job="8"), node)
+
+
+def test_a_gpu_that_does_not_answer_is_not_called_empty():
+    with pytest.raises(NotFoundError, match="not every GPU's processes can be listed, so give -p"):
+        select_here(Selector(), snapshot(gpu(state="stale")))
 
 
 def test_another_machines_user_ids_are_not_taken_for_the_callers():
     with pytest.raises(InvalidInputError, match="name them with -p"):
-        select_pids(Selector(), NODE, is_here=False)
+        select_through(Selector(), AnsweringDaemon(None, NODE, offered=(), is_here=False))
 
 
 def test_only_root_is_believed_about_sudo(monkeypatch):
     monkeypatch.setenv("SUDO_UID", str(ME + 1))
     for euid, pids in ((0, [21, 22]), (1000, [11])):
         monkeypatch.setattr(os, "geteuid", lambda euid=euid: euid)
-        assert select_pids(Selector(), NODE, is_here=True) == pids
+        assert select_here(Selector(), NODE) == pids

@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # a daemon that does not trace imports this module too
     from gpumon.traces.sink import Traced
 
 OTHER_KERNELS = "(other)"
+TEMPORARY_SECONDS = 600  # for which a temporary trace outlives its recording
 
 
 class Requester(NamedTuple):

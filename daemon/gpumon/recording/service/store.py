@@ -25,6 +25,7 @@ class TraceNote(NamedTuple):
     trace: StoredTrace
     owner: Caller | None  # the user who owns all of its processes, and so may read it
     by_admin: bool
+    temporary: bool = False  # its caller meant to delete it, and may have died first
 
 
 class TraceStore:
@@ -54,6 +55,7 @@ class TraceStore:
             "trace": trace._asdict() | {"processes": [each._asdict() for each in trace.processes]},
             "owner": owner and [owner.uid, owner.gid],
             "by_admin": note.by_admin,
+            "temporary": note.temporary,
         }
         try:
             with write_whole(self.folder / f"{trace.id}.json", replace=True, private=True) as file:
@@ -112,7 +114,7 @@ def _read_note(path: Path) -> TraceNote:
     if owner:
         uid, gid = owner
         owner = Caller(uid, gid)
-    return TraceNote(trace, owner, by_admin=document["by_admin"])
+    return TraceNote(trace, owner, by_admin=document["by_admin"], temporary=document.get("temporary", False))
 
 
 @lru_cache(4096)

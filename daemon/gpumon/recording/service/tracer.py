@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gpumon.errors import GpumonError, LimitError, NotFoundError, NotPermittedError, UnavailableError
 from gpumon.model import Snapshot
 from gpumon.recording.options import Caller, Options
-from gpumon.recording.service.model import Requester, StoredTrace
+from gpumon.recording.service.model import TEMPORARY_SECONDS, Requester, StoredTrace
 from gpumon.recording.service.offer import ATTACHING_KINDS, attaches, require_offered
 from gpumon.recording.service.recorder_process import (
     RecorderOrder,
@@ -66,20 +66,34 @@ class Tracer:
         self._lock = threading.RLock()
         self._notes: dict[str, TraceNote] = {}
         for note in self._store.notes():
+            if note.temporary:
+                self._store.remove(note.trace.id)
+                continue
             if note.trace.running:
                 note = self._finished(note, note.trace._replace(error="the daemon died as it recorded"))
             self._notes[note.trace.id] = note
         self._recorders: dict[str, RecorderProcess] = {}  # a deleted trace's stays until it has detached
+        self._expiries: dict[str, threading.Timer] = {}
         self.watches = Watches(rules=rules, cupti=cupti, feed=feed, is_traced=self._is_traced)
 
     def start(
-        self, pids: Sequence[int], options: Options, requester: Requester, *, skip_refused: bool = False
+        self,
+        pids: Sequence[int],
+        options: Options,
+        requester: Requester,
+        *,
+        skip_refused: bool = False,
+        overtime_seconds: float = 0.0,
+        temporary: bool = False,
     ) -> StoredTrace:
         """Returns once the processes have passed their checks: all, or with `skip_refused` any."""
         with refusal_logged("trace", requester):
             require_offered(options.kinds, self.offered)
-            options = replace(options, cupti=self._cupti)
-            note, recorder = self._start_recorder(pids, options, requester, skip_refused=skip_refused)
+            seconds = self._allowed_seconds(options, overtime_seconds)
+            options = replace(options, duration_seconds=seconds, cupti=self._cupti)
+            note, recorder = self._start_recorder(
+                pids, options, requester, skip_refused=skip_refused, temporary=temporary
+            )
             trace_id = note.trace.id
             try:
                 recorder.wait_for_checks()
@@ -137,12 +151,24 @@ class Tracer:
         for recorder in recorders:
             recorder.wait(deadline - time.monotonic())
 
-    def _start_recorder(
-        self, pids: Sequence[int], options: Options, requester: Requester, *, skip_refused: bool
-    ) -> tuple[TraceNote, RecorderProcess]:
+    def _allowed_seconds(self, options: Options, overtime_seconds: float) -> float:
         seconds = options.duration_seconds or 0
         if seconds + options.delay_seconds > self._limits.seconds:
-            raise LimitError(f"this daemon traces for {self._limits.seconds:g} s at most, with the delay")
+            raise LimitError(
+                f"this daemon traces for {self._limits.seconds:g} s at most, with the delay",
+                "record for less time, or raise its --trace-max-duration",
+            )
+        return max(seconds, min(seconds + overtime_seconds, self._limits.seconds - options.delay_seconds))
+
+    def _start_recorder(
+        self,
+        pids: Sequence[int],
+        options: Options,
+        requester: Requester,
+        *,
+        skip_refused: bool,
+        temporary: bool,
+    ) -> tuple[TraceNote, RecorderProcess]:
         identify = partial(identity_for, requester=requester)
         identities, left_out = (
             sift(pids, identify) if skip_refused else ({pid: identify(pid) for pid in pids}, ())
@@ -153,14 +179,14 @@ class Tracer:
             state="attaching",
             requested_by=requester.name,
             start_timestamp_seconds=time.time(),
-            duration_seconds=seconds,
+            duration_seconds=options.duration_seconds or 0,
             record=tuple(kind for kind in KINDS if kind in options.kinds),
             left_out=left_out,
         )
         owners, by_admin = set(map(owner_of, identities.values())), requester.caller is None
         # An admin's counters may show other users' work, and the children that it follows may be theirs.
         is_theirs = len(owners) == 1 and (options.kinds <= ATTACHING_KINDS or not by_admin)
-        note = TraceNote(trace, owners.pop() if is_theirs else None, by_admin=by_admin)
+        note = TraceNote(trace, owners.pop() if is_theirs else None, by_admin=by_admin, temporary=temporary)
         with self._lock:
             self._require_capacity(attached, requester.caller)
             order = RecorderOrder(
@@ -248,6 +274,8 @@ class Tracer:
     def _discard(self, trace_id: str) -> None:
         with self._lock:
             self._notes.pop(trace_id, None)
+            if timer := self._expiries.pop(trace_id, None):
+                timer.cancel()
             self._store.remove(trace_id)
             if recorder := self._recorders.get(trace_id):
                 recorder.stop()
@@ -262,6 +290,16 @@ class Tracer:
             note = self._notes[trace_id] = self._finished(note, _updated(note.trace, last))
             with suppress(UnavailableError):  # on a full disk the first note stays, and names the owner
                 self._store.save(note)
+            if note.temporary:
+                timer = self._expiries[trace_id] = threading.Timer(
+                    TEMPORARY_SECONDS, self._expire, [trace_id]
+                )
+                timer.daemon = True
+                timer.start()
+
+    def _expire(self, trace_id: str) -> None:
+        self._discard(trace_id)
+        log.info("trace %s: deleted, because it was temporary", trace_id)
 
     def _finished(self, note: TraceNote, trace: StoredTrace) -> TraceNote:
         return note._replace(trace=trace._replace(state="done" if self._store.size(trace.id) else "failed"))

@@ -28,10 +28,11 @@ from gpumon_exporters.schema import model_for
 if TYPE_CHECKING:  # a daemon without --tracing or --stacks never imports it
     from gpumon.recording.service.tracer import Tracer
 
-MAX_PIDS = 64
+MAX_PIDS = 128
 _FILE_TYPE = "application/vnd.sqlite3"
 _REPORTER = (sys.executable, "-P", "-m", "gpumon_exporters.api.routes.reporter")
 _SPINNING_HELP = "Wait a minute for long kernels, and attach even where the driver can't show an idle GPU."
+_OVERTIME_HELP = "Record this much longer unless it is stopped, as far as the daemon's limit allows."
 
 Pid = Annotated[int, Field(ge=1, lt=2**31)]
 TraceId = Annotated[str, Path(description="The trace's id.")]
@@ -52,13 +53,13 @@ _REPORTS = {
 }
 
 
-class _StrictBody(BaseModel):
+class StrictBody(BaseModel):
     """A field that is misspelt, or that tries to name a library or a path, is refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class TraceRequest(_StrictBody):
+class TraceRequest(StrictBody):
     """Which processes to trace, and how."""
 
     pids: list[Pid] = Field(min_length=1, max_length=MAX_PIDS, description="As the daemon sees them.")
@@ -69,9 +70,13 @@ class TraceRequest(_StrictBody):
     trust_seccomp: bool = Field(False, description="Go on under a seccomp filter that can't be read.")
     allow_spinning: bool = Field(False, description=_SPINNING_HELP)
     skip_refused: bool = Field(False, description="Go on without a process that is refused: see `left_out`.")
+    overtime_seconds: float = Field(0.0, ge=0, description=_OVERTIME_HELP)
+    temporary: bool = Field(
+        False, description="Delete it 10 minutes after its end, or at the daemon's next start."
+    )
 
 
-class WatchRequest(_StrictBody):
+class WatchRequest(StrictBody):
     """Which process to watch, and how often."""
 
     pid: Pid
@@ -114,9 +119,10 @@ def _traces_router(admitted: Any) -> APIRouter:
     @router.post("", status_code=201, response_model=model, responses=refusals(400, 404, 409, 413))
     def start_trace(body: TraceRequest, by: _Admitted = admitted) -> Response:
         """Starts a trace, and answers once its processes have passed their checks. Poll it until done."""
-        settings = body.model_dump(exclude={"pids", "record", "skip_refused"})
+        terms = body.model_dump(include={"skip_refused", "overtime_seconds", "temporary"})
+        settings = body.model_dump(exclude={"pids", "record", *terms})
         options = Options(kinds=frozenset(body.record), **settings)
-        trace = by.tracer.start(body.pids, options, by.requester, skip_refused=body.skip_refused)
+        trace = by.tracer.start(body.pids, options, by.requester, **terms)
         # The location is relative, so that it holds behind a proxy.
         return json_reply(trace, 201, {"Location": f"traces/{trace.id}"})
 

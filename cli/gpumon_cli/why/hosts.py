@@ -1,0 +1,237 @@
+"""`gpumon why --hosts`: every node's daemon records at once, and none can hold up the others for long.
+
+Each node begins as soon as it has found its processes, and all are stopped together once the last has had the
+whole window. So the windows overlap however unevenly they began, and a dead node is waited for meanwhile.
+"""
+
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+from gpumon.errors import GpumonError, NotFoundError, UnavailableError
+from gpumon.recording.service.model import TEMPORARY_SECONDS
+from gpumon.recording.service.offer import attaches
+from gpumon.recording.service.selection import some
+from gpumon.recording.session import Progress, TraceRun
+from gpumon.traces.schema import AbsentHost
+from gpumon.traces.sink import Traced
+from gpumon_cli.client.kept import KeptClient
+from gpumon_cli.client.transport import allow_sockets
+from gpumon_cli.places import DEFAULT_PORT
+from gpumon_cli.trace.command import require_fit_for_daemon
+from gpumon_cli.why.clocks import estimate
+from gpumon_cli.why.recording import Drive, Question, load_analysis
+from gpumon_cli.why.remote import NodeOrders, NodeStage, RemoteNode
+from gpumon_cli.why.selection import nothing_found
+
+if TYPE_CHECKING:
+    from gpumon.traces.joining import JoinedTrace
+
+_SAFEPOINT_SECONDS = 15  # an agent may take 10 s to find one, as it attaches and again as it detaches
+_FIRST_START_SECONDS = 30  # while no node has begun, all may be loading gpumon from a cold disk
+_SLOWEST_BYTES_PER_SECOND = 2 * 2**20  # of all the downloads together
+_LAST_WORD_SECONDS = 1.0  # for removing the trace of a node that has already kept us waiting
+_LONGEST_REASON = 400
+_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+_CANCELLED = "the recording was stopped before it began there"
+_SLOW = "check its load, or raise --timeout"
+
+
+class HostList(NamedTuple):
+    addresses: Sequence[str]  # as `cluster.hosts.addresses` gives them
+    token: str
+    ca_file: str | None
+    timeout: float
+
+
+def url_for(address: str) -> str:
+    """The admin token goes over TLS, unless the address is loopback in itself. A name's may change."""
+    if address.startswith("https://"):
+        return address
+    host = urlsplit(f"//{address}").hostname or ""
+    with suppress(ValueError):
+        if host == "localhost" or ip_address(host).is_loopback:
+            return f"http://{address}"
+    return f"https://{address}"
+
+
+@contextmanager
+def recorded_on_hosts(
+    question: Question, hosts: HostList, folder: Path, *, drive: Drive, tell: Callable[[str], None]
+) -> Iterator["JoinedTrace"]:
+    """The traces are fetched into `folder`. The daemons remove theirs meanwhile, however this ends."""
+    plan = question.plan(folder)
+    patience = hosts.timeout + (_SAFEPOINT_SECONDS if attaches(plan.options.kinds) else 0)
+    orders = NodeOrders(question.selector, plan.options, overtime_seconds=patience)
+    nodes = []
+    for number, address in enumerate(hosts.addresses):
+        client = KeptClient(url_for(address), hosts.token, hosts.ca_file, hosts.timeout)
+        require_fit_for_daemon(plan, client)
+        name = address.removeprefix("https://").removesuffix(f":{DEFAULT_PORT}")
+        nodes.append(RemoteNode(name, client, orders, folder / f"{number}.gpumon"))
+    allow_sockets(2 * len(nodes))  # each has a file too
+    with closing(HostsTrace(nodes, orders, hosts.timeout, tell)) as run:
+        drive(run, plan)
+        yield _joined(nodes, tell)
+
+
+class HostsTrace(TraceRun):
+    """`wait` ends with the window, so that a second Ctrl-C, during `result`, abandons the downloads."""
+
+    def __init__(
+        self, nodes: Sequence[RemoteNode], orders: NodeOrders, timeout: float, tell: Callable[[str], None]
+    ) -> None:
+        self._nodes, self._orders, self._timeout, self._tell = nodes, orders, timeout, tell
+        self._seconds, self._patience = orders.options.duration_seconds or 0, orders.overtime_seconds
+        self._asked = time.monotonic()
+        self._is_interrupted = False
+        self._loading: Callable[[], object] | None = None
+
+    def start(self) -> None:
+        self._asked = time.monotonic()
+        for node in self._nodes:
+            node.thread.start()
+
+    def progress(self) -> Progress:
+        processes = tuple(
+            Traced(pid=each.pid, name=each.name, records=each.records, dropped=each.dropped_records)
+            for node in self._nodes
+            for each in (node.stored.processes if node.stored else ())
+        )
+        began = self._beginnings()
+        return (
+            Progress("recording", time.monotonic() - max(began), processes)
+            if began
+            else Progress("attaching")
+        )
+
+    def stop(self) -> None:
+        self._is_interrupted = True
+
+    def wait(self, timeout: float) -> bool:
+        if self._orders.stopping.is_set():
+            return True
+        began = self._beginnings()
+        left = max(began) + self._seconds - time.monotonic() if began else timeout
+        time.sleep(left if 0 < left < timeout else timeout)
+        now, began = time.monotonic(), self._beginnings()
+        if now > self._asked + self._timeout:
+            silence = f"no answer in {self._timeout:g} s"
+            self._give_up("finding", UnavailableError(silence, "check the node, or raise --timeout"))
+        if began and now > min(began) + self._patience:
+            late = f"it had not begun to record {self._patience:g} s after another node"
+            self._give_up("starting", UnavailableError(late, _SLOW))
+        elif not began and now > self._asked + _FIRST_START_SECONDS + self._patience:
+            self._give_up("starting", UnavailableError("it did not begin to record", _SLOW))
+        is_whole = not self._at("finding", "starting")
+        if is_whole and not self._loading:  # any sooner, it would take the nodes' threads' turns
+            self._loading = load_analysis().join
+        is_over = not self._at("recording") or now >= max(self._beginnings(), default=now) + self._seconds
+        if self._is_interrupted or (is_whole and is_over):
+            self._give_up("finding", UnavailableError(_CANCELLED))
+            self._orders.stopping.set()
+        return self._orders.stopping.is_set()
+
+    def result(self) -> Progress:
+        """Returns once every node is settled."""
+        for _ in self.updates():
+            pass
+        seconds, changed = 2 * self._patience, self._orders.changed
+        deadline = time.monotonic() + seconds
+        while self._at("starting", "recording", "finishing", "fetching"):
+            changed.wait(0.1)
+            changed.clear()
+            if (overdue := time.monotonic() - deadline) > 0:
+                late = UnavailableError(f"its recording had not ended {seconds:g} s after the window", _SLOW)
+                for stage in ("starting", "recording", "finishing"):
+                    self._give_up(stage, late)
+            if overdue > sum(node.received_bytes for node in self._nodes) / _SLOWEST_BYTES_PER_SECOND:
+                slow = UnavailableError("its trace came too slowly", "check its network, or raise --timeout")
+                self._give_up("fetching", slow)
+        if not any(node.has_trace for node in self._nodes):
+            raise self._no_trace()
+        return self.progress()
+
+    def close(self) -> None:
+        """Waits a moment for the daemons to remove their traces."""
+        troubled = {node for node in self._nodes if node.failure}
+        for node in self._nodes:
+            node.give_up(UnavailableError(_CANCELLED))
+        self._orders.stopping.set()
+        now = time.monotonic()
+        for node in self._nodes:
+            if node.may_keep_trace:
+                seconds = _LAST_WORD_SECONDS if node in troubled else self._timeout
+                node.thread.join(max(now + seconds - time.monotonic(), 0))
+        if keeping := [node.name for node in self._nodes if node.may_keep_trace]:
+            self._tell(
+                f"a trace may be left on {some(keeping, ', ')}, until its daemon deletes it "
+                f"{TEMPORARY_SECONDS // 60} minutes from now"
+            )
+        if self._loading:
+            self._loading()
+
+    def _at(self, *stages: NodeStage) -> list[RemoteNode]:
+        return [node for node in self._nodes if node.stage in stages]
+
+    def _beginnings(self) -> list[float]:
+        return [node.began for node in self._nodes if node.began and not node.failure]
+
+    def _give_up(self, stage: NodeStage, failure: GpumonError) -> None:
+        for node in self._at(stage):
+            node.give_up(failure)
+
+    def _no_trace(self) -> GpumonError:
+        failures = {node.name: node.failure for node in self._nodes if node.failure}
+        answered = len(self._nodes) - len(failures)
+        place = f"on {'the node' if answered == 1 else f'any of the {answered} nodes'} that answered"
+        nothing = nothing_found(self._orders.selector, place)
+        if not failures:
+            present = [
+                f"{node.name}: {each[:_LONGEST_REASON]}" for node in self._nodes for each in node.present
+            ]
+            choice = f"choose with --job or --pod ({some(present, '; ')})"
+            return NotFoundError(nothing, choice if present else "check --hosts, or start the job first")
+        by_reason = defaultdict(list)
+        for name, failure in failures.items():
+            by_reason[_reason(failure)].append(name)
+        causes = some([f"{some(names, ', ')}: {reason}" for reason, names in by_reason.items()], "; ")
+        kinds = set(map(type, failures.values()))
+        kind: type[GpumonError] = kinds.pop() if len(kinds) == 1 else UnavailableError
+        return kind(f"{nothing}, and no other gave a trace" if answered else "no node gave a trace", causes)
+
+
+def _joined(nodes: Sequence[RemoteNode], tell: Callable[[str], None]) -> "JoinedTrace":
+    from gpumon.traces.joining import TraceInput, join
+
+    names = _names(nodes)
+    left_out = [f"on {names[node]}, {why[:_LONGEST_REASON]}" for node in names for why in node.left_out]
+    if left_out:
+        tell(f"left out: {some(left_out, '; ')}")
+    return join(
+        [TraceInput(node.path, estimate(node.probes), name) for node, name in names.items()],
+        [AbsentHost(node.name, _reason(node.failure)) for node in nodes if node.failure],
+    )
+
+
+def _names(nodes: Sequence[RemoteNode]) -> dict[RemoteNode, str]:
+    """Of those with traces: a node's own name, which the scheduler shows, unless another goes by it too."""
+    shown = [node for node in nodes if node.has_trace or node.failure]
+    uses = Counter(name for node in shown for name in {node.name, node.has_trace and node.own_name.lower()})
+    return {
+        node: node.own_name
+        if _HOST_NAME.fullmatch(node.own_name) and uses[node.own_name.lower()] == 1
+        else node.name
+        for node in shown
+        if node.has_trace
+    }
+
+
+def _reason(failure: GpumonError) -> str:
+    return ": ".join(filter(None, (failure.reason[:_LONGEST_REASON], failure.action)))

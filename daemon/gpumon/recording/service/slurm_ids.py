@@ -1,0 +1,61 @@
+"""A Slurm job's id as squeue prints it and scancel takes it: with an array's task, a component or a step."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+from gpumon.errors import InvalidInputError
+
+_NUMBER = "[0-9]{1,10}"
+_TASKS = rf"{_NUMBER}(?:-{_NUMBER})?"
+_ID = re.compile(
+    rf"(?:(?P<number>{_NUMBER})|(?P<sluid>s[0-9A-Z]{{13}}))"
+    rf"(?:_(?:(?P<task>{_NUMBER})|\[(?P<tasks>{_TASKS}(?:,{_TASKS})*)(?:%{_NUMBER})?\]|\*)"
+    rf"|\+(?P<component>{_NUMBER}))?"
+    rf"(?:\.(?:(?P<step>{_NUMBER})(?:\+{_NUMBER})?|(?P<named_step>batch|extern|interactive)))?"
+)
+_STEP_FOLDER = re.compile(r"/step_(\w+)")
+
+
+class SlurmJobId(NamedTuple):
+    """As for scancel, an array's or a heterogeneous job's own id stands for all of its parts."""
+
+    job: str
+    tasks: tuple[range, ...] = ()  # of an array
+    component: int | None = None  # of a heterogeneous job
+    step: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _ID.fullmatch(text.strip())
+        if not match:
+            raise InvalidInputError(
+                f"expected a Slurm job's id, such as 81234, 81234_7, 81234+1 or 81234.0, not {text[:80]!r}"
+            )
+        spans = (each.split("-") for each in (match["task"] or match["tasks"] or "").split(",") if each)
+        return cls(
+            job=match["sluid"] or str(int(match["number"])),
+            tasks=tuple(range(int(span[0]), int(span[-1]) + 1) for span in spans),
+            component=int(match["component"]) if match["component"] else None,
+            step=str(int(match["step"])) if match["step"] else match["named_step"],
+        )
+
+    @property
+    def names_part(self) -> bool:
+        return bool(self.tasks) or self.component is not None
+
+    def includes(self, job: str, environment: Mapping[str, str]) -> bool:
+        """Whether a job is a part that this id names. Only its tasks' environment says so."""
+        if environment.get("SLURM_ARRAY_JOB_ID") == self.job and self.component is None:
+            task = environment.get("SLURM_ARRAY_TASK_ID", "")
+            number = int(task) if re.fullmatch(_NUMBER, task) else -1
+            return not self.tasks or any(number in each for each in self.tasks)
+        if environment.get("SLURM_JOB_ID_HET_GROUP_0") == self.job and not self.tasks:
+            return (
+                self.component is None or environment.get(f"SLURM_JOB_ID_HET_GROUP_{self.component}") == job
+            )
+        return False
+
+    def includes_step(self, cgroups: str) -> bool:
+        """The first such folder is Slurm's. A job may make others below it."""
+        return self.step is None or bool((found := _STEP_FOLDER.search(cgroups)) and found[1] == self.step)

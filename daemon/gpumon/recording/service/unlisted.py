@@ -1,0 +1,108 @@
+"""The ranks that the driver does not list: their GPU has failed, or they are not on it at present."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from gpumon.owners.cgroups import Placement, parse_cgroups
+from gpumon.owners.procfs import Procfs, read, read_start
+
+# Two processes with the same values are one rank: the younger is its worker, which inherited them.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_CUDA_MAPPINGS = ("/libcuda", "/dev/nvidia")  # the first also matches the runtime, libcudart
+
+
+class HostTask:
+    """A living process. Its files are read when they are needed, since most processes are of no interest."""
+
+    def __init__(self, procfs: str, pid: int, *, name: str, parent: int) -> None:
+        self._procfs, self.pid, self.name, self.parent = procfs, pid, name, parent
+        self.is_closed = False  # whether a file of it was forbidden
+
+    @cached_property
+    def cgroups(self) -> str:
+        return self._read("cgroup")
+
+    @cached_property
+    def placement(self) -> Placement:
+        return parse_cgroups(self.cgroups)
+
+    @cached_property
+    def uid(self) -> int | None:
+        with suppress(OSError):
+            return Procfs(self._procfs).uid(self.pid)
+        return None
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self._read("environ").split("\0"))
+
+    @cached_property
+    def rank_values(self) -> tuple[str | None, ...]:
+        return tuple(map(self.environment.get, _RANK_VARIABLES))
+
+    @cached_property
+    def has_cuda(self) -> bool:
+        mappings = self._read("maps")
+        return any(path in mappings for path in _CUDA_MAPPINGS)
+
+    def _read(self, name: str) -> str:
+        try:
+            return read(f"{self._procfs}/{self.pid}/{name}")
+        except OSError as error:
+            self.is_closed |= isinstance(error, PermissionError)
+            return ""
+
+
+class ProcessTree(NamedTuple):
+    tasks: Mapping[int, HostTask]
+
+    @classmethod
+    def read(cls, procfs: str | None) -> "ProcessTree":
+        tasks = {}
+        for entry in filter(str.isdecimal, os.listdir(procfs) if procfs and sys.platform == "linux" else ()):
+            with suppress(OSError, ValueError):  # it has ended
+                head, _, rest = read_start(f"{procfs}/{entry}/stat").rpartition(") ")
+                state, parent, _ = rest.split(" ", 2)
+                if state not in "ZX" and int(entry) != os.getpid():
+                    name = head.partition("(")[2]
+                    tasks[int(entry)] = HostTask(str(procfs), int(entry), name=name, parent=int(parent))
+        return cls(tasks)
+
+    def ancestors(self, pid: int) -> Iterator[int]:
+        """The table was not read in one instant, so a PID that was used again may have made a loop in it."""
+        seen = {pid}
+        while (task := self.tasks.get(pid)) and (pid := task.parent) not in seen:
+            seen.add(pid)
+            yield pid
+
+    def unlisted_ranks(self, members: Collection[int], listed: Collection[int]) -> list[int]:
+        """Among a job's `members`, of which the driver has `listed` some, without launchers and workers."""
+        on_gpus = [self.tasks[pid] for pid in listed if pid in self.tasks]
+        broods = {(task.parent, task.name) for task in on_gpus}
+        taken = {task.rank_values for task in on_gpus}
+        launchers = {ancestor for pid in listed for ancestor in self.ancestors(pid)}
+
+        def may_be_rank(task: HostTask) -> bool:
+            is_sibling = (task.parent, task.name) in broods
+            if any(task.rank_values) and task.rank_values not in taken:
+                return is_sibling or task.has_cuda
+            # torch.multiprocessing gives its ranks no number from outside, and starts helpers beside them.
+            return is_sibling and task.has_cuda
+
+        others = (self.tasks[pid] for pid in sorted(members) if pid in self.tasks and pid not in listed)
+        found = {task.pid: task for task in others if task.pid not in launchers and may_be_rank(task)}
+        for task in list(found.values()):
+            for ancestor in self.ancestors(task.pid):
+                if ancestor in found and found[ancestor].rank_values != task.rank_values:
+                    del found[ancestor]  # as torchrun is, when it is a task of Slurm's
+        ranks = found | {task.pid: task for task in on_gpus}
+
+        def is_worker(task: HostTask) -> bool:
+            above = (ranks[pid] for pid in self.ancestors(task.pid) if pid in ranks)
+            return any(each.rank_values == task.rank_values for each in above)
+
+        return [pid for pid, task in found.items() if not is_worker(task)]
