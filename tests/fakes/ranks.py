@@ -245,10 +245,10 @@ class _RankRecorder:
         self._rows(STACKS, pid, start[seen], end[seen], [name], **columns)
 
     def _cpu(self, pid, threads):
-        """`threads` has the share of a core that each wants, by name."""
+        """`threads` has each one's name, and the share of a core that it wants."""
         start, end = self._polls[:-1], self._polls[1:]
         starved = self._job.has("starved_cpu", self._rank)
-        for number, (name, share) in enumerate(threads.items()):
+        for number, (name, share) in enumerate(threads):
             wanted = share * _POLL_NS * self._random.uniform(0.95, 1, len(start))
             waiting = wanted * (0.8 if starved else 0.001)
             times = {"cpu_ns": wanted - waiting, "wait_ns": waiting, "io_ns": 0}
@@ -267,9 +267,10 @@ class _RankRecorder:
         for number in range(self._job.workers):
             self._thread(pid, 10 + number, "QueueFeederThread", [(0, "feeder")])
         # A thread that waits for the GPU spins.
-        spinning = {} if self._job.has("stuck", self._rank) else {"python3": 1.0}
-        launching = {} if self._job.fault in HANGS else {"pt_autograd_0": 0.2}
-        self._cpu(pid, spinning | launching | {"cuda-EvtHandlr": 0.001, "pt_nccl_watchdg": 0.001})
+        spinning = [("python3", 1.0)] * (not self._job.has("stuck", self._rank))
+        launching = [("pt_autograd_0", 0.2)] * (self._job.fault not in HANGS)
+        polling = ["cuda-EvtHandlr", *["pt_nccl_watchdg"] * 2, *["python3"] * 4]
+        self._cpu(pid, [*spinning, *launching, *((name, 0.001) for name in polling)])
 
     def _worker(self, pid):
         hangs = self._job.fault in HANGS
@@ -277,7 +278,7 @@ class _RankRecorder:
         work = [each for at in batches for each in ((at, "decode"), (at + 60 * MS, "worker"))]
         self._thread(pid, 0, "MainThread", work or [(0, "worker")])
         self._thread(pid, 1, "QueueFeederThread", [(0, "feeder")])
-        self._cpu(pid, {} if hangs else {"pt_data_worker": 0.15})
+        self._cpu(pid, [] if hangs else [("pt_data_worker", share) for share in (0.15, 0.001, 0.001)])
 
     def _shares(self, edges):
         """Of each bin, the shares in which the GPU computed and in which it ran a collective."""
