@@ -104,7 +104,7 @@ class TraceBuilder:
             gpu=gpu,
             cpu=cpu,
             readings={
-                (device, name): series._replace(time=series.time - origin)
+                (device, name): ReadingSeries(series.time - origin, series.value)
                 for (device, name), series in readings.items()
                 if device in used
             },

@@ -18,7 +18,10 @@ def sample_columns(kind: RecordKind) -> list[str]:
 
 @dataclass(frozen=True)
 class SampleTable:
-    """The columns of one kind, with `start_ns`, `end_ns` and `process`, in order of start."""
+    """The columns of one kind, with `start_ns`, `end_ns` and `process`.
+
+    The rows of each process, and the counters of each device, are in order of start.
+    """
 
     columns: Mapping[str, NDArray[np.integer[Any]]]
     _indexes: dict[str, RowIndex] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -71,6 +74,8 @@ class Samples:
         return frames[::-1]
 
     def counted_from(self, origin: int) -> Self:
+        if not origin:
+            return self
         tables = {
             name: SampleTable(
                 {**table.columns, **{time: table[time] - origin for time in ("start_ns", "end_ns")}}

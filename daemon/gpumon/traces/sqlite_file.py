@@ -20,13 +20,17 @@ _CHUNK_ROWS = 50_000
 class SqliteFile:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self.path, self.connection = path, connection
+        self._columns: dict[str, set[str]] = {}
 
     def value(self, query: str) -> Any:
         return self.connection.execute(query).fetchone()[0]
 
     def columns_of(self, table: str) -> set[str]:
         """Empty for a table that the file lacks."""
-        return {name for (name,) in self.connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
+        if table not in self._columns:
+            rows = self.connection.execute("SELECT name FROM pragma_table_info(?)", [table])
+            self._columns[table] = {name for (name,) in rows}
+        return self._columns[table]
 
     def check_size(self, tables: Iterable[str]) -> None:
         if (records := sum(map(self.last_row, tables))) > MAX_RECORDS:

@@ -203,13 +203,8 @@ def _samples(parts: Sequence[TracePart], kind: RecordKind, base: int) -> SampleT
     ]
     if not pieces:
         return None
-    order = np.argsort(np.concatenate([piece["start_ns"] for piece in pieces]), kind="stable")
-    return SampleTable(
-        {
-            name: np.concatenate([piece.pop(name) for piece in pieces]).take(order)
-            for name in sample_columns(kind)
-        }
-    )
+    # A process and a GPU's counters come from one file, and stay together, where they are quick to find.
+    return SampleTable({name: np.concatenate([it.pop(name) for it in pieces]) for name in sample_columns(kind)})
 
 
 def _take_samples(part: TracePart, kind: RecordKind, shift: int) -> dict[str, Integers]:
