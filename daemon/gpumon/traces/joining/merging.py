@@ -204,7 +204,9 @@ def _samples(parts: Sequence[TracePart], kind: RecordKind, base: int) -> SampleT
     if not pieces:
         return None
     # A process and a GPU's counters come from one file, and stay together, where they are quick to find.
-    return SampleTable({name: np.concatenate([it.pop(name) for it in pieces]) for name in sample_columns(kind)})
+    return SampleTable(
+        {name: np.concatenate([it.pop(name) for it in pieces]) for name in sample_columns(kind)}
+    )
 
 
 def _take_samples(part: TracePart, kind: RecordKind, shift: int) -> dict[str, Integers]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpumon.errors import GpumonError, UnavailableError
 from gpumon.model import Gpu, Snapshot
 from gpumon.recording.open_trace import OpenTrace
+from gpumon.recording.sources.counters.averaging import Row, averaged, is_large_job
 from gpumon.recording.sources.counters.process import Sample, SamplerProcess
 from gpumon.recording.sources.counters.refusals import (
     SoleUse,
@@ -20,6 +21,7 @@ from gpumon.recording.sources.counters.refusals import (
 from gpumon.recording.sources.counters.sampler import METRICS
 from gpumon.recording.sources.nvml import device_of
 from gpumon.recording.sources.source import RecordSource
+from gpumon.traces.kinds import KERNELS
 from gpumon.traces.sampled import COUNTERS, MILLION, UNKNOWN
 from gpumon.traces.sink import RecordBatch
 
@@ -30,8 +32,6 @@ _MOST_PERCENT = 110  # a share a little over 100 is taken as 100
 _MOST_BYTES = 2**40
 _LISTING_NS = 250 * 10**6  # a GPU's processes are listed up to this long before the time of its reading
 _LONGEST_UNSEEN_NS = 6 * 10**9  # between two listings, in which a stranger could have come and gone
-
-Row = dict[str, int]
 
 
 def require_counters_available() -> None:
@@ -59,8 +59,8 @@ def row_of(sample: Sample) -> Row | None:
 class _GpuCounters:
     """One GPU's samples on their way from its child to the trace."""
 
-    def __init__(self, trace: OpenTrace, gpu: Gpu, library: Path) -> None:
-        self.index, self._trace = gpu.index, trace
+    def __init__(self, trace: OpenTrace, gpu: Gpu, library: Path, *, averages: bool) -> None:
+        self.index, self._trace, self._averages = gpu.index, trace, averages
         self._sole_use = trace.caller and SoleUse(trace.caller)
         self._held: list[Row] = []
         self._from_ns = time.time_ns()  # no sample may begin before this
@@ -126,7 +126,9 @@ class _GpuCounters:
     def _store(self) -> None:
         if cleared := [row for row in self._held if row["end_ns"] <= self._cleared_ns]:
             self._held = [row for row in self._held if row["end_ns"] > self._cleared_ns]
-            self._trace.add_batch(RecordBatch.of(0, COUNTERS, cleared))
+            self._trace.add_batch(
+                RecordBatch.of(0, COUNTERS, averaged(cleared) if self._averages else cleared)
+            )
             self.stored += len(cleared)
             if lacking := [name.rpartition("_")[0] for name, value in cleared[0].items() if value == UNKNOWN]:
                 self._trace.remark(CounterSource.name, f"this GPU's counters leave out {', '.join(lacking)}")
@@ -185,14 +187,19 @@ class CounterSource(RecordSource):
             self._gpus.popitem()[1].child.close()
 
     def _start_samplers(self, snapshot: Snapshot) -> None:
-        for gpu in self.trace.gpus(snapshot):
+        gpus = self.trace.gpus(snapshot)
+        for gpu in gpus:
             if gpu.uuid and gpu.uuid not in self._tried:
                 self._tried.add(gpu.uuid)
                 with self._noting_failure(gpu.uuid, gpu.index):
                     require_whole_gpu(gpu)
                     require_privilege()
                     library = find_cupti(self.trace.options.cupti, snapshot.driver.version)
-                    self._gpus[gpu.uuid] = _GpuCounters(self.trace, gpu, library)
+                    # Only a short sample lies within one kernel.
+                    averages = KERNELS.word not in self.trace.options.kinds and is_large_job(
+                        self.trace.processes(), len(gpus)
+                    )
+                    self._gpus[gpu.uuid] = _GpuCounters(self.trace, gpu, library, averages=averages)
 
     @contextmanager
     def _noting_failure(self, uuid: str, index: int) -> Iterator[None]:
