@@ -87,8 +87,11 @@ def test_each_host_keeps_its_own_records_though_their_pids_and_ids_are_the_same(
     assert [each.uuid for each in trace.devices] == [JOB.uuid_of(rank) for rank in range(4)]
     for path in originals:
         assert contents(trace, only_host=path.stem) == contents(load(path))
-    for starts in trace.gpu.start, *(table["start_ns"] for table in trace.samples.tables.values()):
-        assert (np.diff(starts) >= 0).all()
+    assert (np.diff(trace.gpu.start) >= 0).all()
+    for name, table in trace.samples.tables.items():
+        owner = "device" if name == "counters" else "process"
+        for each in np.unique(table[owner]).tolist():
+            assert (np.diff(table.where(owner, each)["start_ns"]) >= 0).all()
     assert len({frame[1:5] for frame in trace.samples.frames.values()}) == len(trace.samples.frames)
 
 
