@@ -107,7 +107,7 @@ class Trace:
 
     def on_host(self, host: int) -> str:
         """The words that follow a PID or a device's name: none, unless the trace has several hosts."""
-        return f" on {self.hosts.get(host)}" if len(self.hosts) > 1 else ""
+        return f" on {name}" if len(self.hosts) > 1 and (name := self.hosts.get(host)) else ""
 
     @cached_property
     def pid_labels(self) -> dict[int, str]:

@@ -31,7 +31,7 @@ class Collective(NamedTuple):
     group_size: int | None = None
     group_ranks: Sequence[int] = ()  # in the whole job's numbers; empty where they are unknown
     sequence: int | None = None  # its number in the group; sends and receives are counted apart
-    peer: int | None = None  # of a send or a receive, in the group's numbers
+    peer: int | None = None  # of a send or a receive, in the whole job's numbers
 
 
 class Operation(NamedTuple):

@@ -17,7 +17,9 @@ from gpumon.traces.builder import numbering
 from gpumon.traces.model import Integers, Lane, RecordArrays, Trace
 from gpumon.traces.operations import Operation, OperationKind
 from gpumon.traces.sampled import Frame
+from gpumon.traces.schema import Device
 from gpumon_exporters.report.counters import counters_of
+from gpumon_exporters.report.owners import device_label, owners_in_order, rank_prefix
 from gpumon_exporters.report.stacks import ThreadStacks, threads_of
 
 # The PyTorch profiler's words, so that queries written for its traces work on these.
@@ -102,15 +104,14 @@ class _Tracks:
 
 
 def _metadata(trace: Trace, tracks: _Tracks) -> Iterator[str]:
-    processes = {}
-    for process in trace.processes:
-        pid, label = tracks.pids[process.id], trace.pid_labels[process.id]
-        processes[pid] = (process.name or "process") + ("" if label == str(pid) else f" ({label})")
-    for device in trace.devices:
-        name = f"Device {device.id} {device.model or ''}".strip()
-        processes[_FIRST_GPU_PID + device.id] = name + trace.on_host(device.host)
-    for pid, name in processes.items():
+    for place, owner in enumerate(owners_in_order(trace)):
+        if isinstance(owner, Device):
+            pid, name = _FIRST_GPU_PID + owner.id, device_label(trace, owner)
+        else:
+            pid, label = tracks.pids[owner.id], trace.pid_labels[owner.id]
+            name = rank_prefix([owner]) + (owner.name or "process") + f" ({label})" * (label != str(pid))
         yield f"{{{_members(ph='M', name='process_name', pid=pid, args={'name': name})}}}"
+        yield f"{{{_members(ph='M', name='process_sort_index', pid=pid, args={'sort_index': place})}}}"
     for members, lane in zip(tracks.members, tracks.lanes, strict=True):
         yield f"{{{_members(ph='M', name='thread_name', args={'name': _lane_name(trace, lane)})},{members}}}"
 
@@ -131,6 +132,14 @@ def _arguments(operation: Operation) -> str:
         "registers per thread": operation.registers,
         "shared memory": operation.shared_bytes,
     }
+    if call := operation.collective:
+        told = {
+            "Collective name": call.name,
+            "Process Group Name": call.group,
+            "Group size": call.group_size,
+            "Seq": call.sequence,
+        }
+        return "," + _members(**details, **{name: each for name, each in told.items() if each is not None})
     return "," + _members(**details)
 
 

@@ -37,8 +37,7 @@ class CounterSeries(NamedTuple):
 
 
 def counters_of(trace: Trace, device: int) -> CounterSeries:
-    samples = trace.samples[COUNTERS]
-    samples = samples.only(samples["device"] == device)
+    samples = trace.samples[COUNTERS].where("device", device)
     start, end = samples["start_ns"].clip(min=trace.start), samples["end_ns"].clip(max=trace.end)
     start[1:] = np.maximum(start[1:], np.maximum.accumulate(end)[:-1])
     kept = end > start

@@ -9,6 +9,7 @@ from dataclasses import asdict, fields
 from gpumon.analysis.advice import Advice
 from gpumon.analysis.comparison import Comparison, WorkRate
 from gpumon.analysis.summary import Summary, Totals
+from gpumon_exporters.report.rank_tables import rank_label
 from gpumon_exporters.text import spreadsheet_text
 
 _Row = tuple[str, dict[str, object]]
@@ -22,6 +23,9 @@ _SUMMARY_COLUMNS = [
     *("file", "line", "function", "gpu_seconds", "host_seconds"),
     *("source", "start_seconds", "median_seconds", "p10_seconds", "p90_seconds", "spread_seconds"),
     *("compute_seconds", "communication_seconds", "copy_seconds", "idle_seconds"),
+    *("size_bytes", "group_size", "recorded_ranks", "waiting_seconds", "transfer_seconds"),
+    *("algorithm_bytes_per_second", "bus_bytes_per_second", "matched_by"),
+    *("rank", "host", "pid", "job", "work_seconds", "measured_by"),
 ]
 _COMPARISON_COLUMNS = [
     *("name", "short_name", "change", "window_change_ratio"),
@@ -59,6 +63,8 @@ def _summary_rows(summary: Summary, advice: Advice) -> Iterator[_Row]:
     for operator in summary.operators:
         yield "operators", {**vars(operator), "shapes": None}
         yield from (("operator_shapes", {"name": operator.name, **vars(each)}) for each in operator.shapes)
+    yield from (("collectives", {**vars(row), "name": row.kind}) for row in summary.collectives)
+    yield from (("ranks", {**vars(rank), "name": rank_label(rank)}) for rank in advice.ranks)
     for line in advice.lines:
         yield "lines", {"name": f"{line.file}:{line.line}", **vars(line)}
     if steps := summary.steps:

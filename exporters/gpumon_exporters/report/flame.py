@@ -6,13 +6,15 @@ from typing import Any
 
 from gpumon.analysis.starvation.causes import Starvation
 from gpumon.traces.model import Trace
+from gpumon_exporters.report.owners import rank_prefix
 from gpumon_exporters.report.stacks import PackedFrames
 
 MAX_STACKS = 5000  # of a device
 
 
 def pack_flame(trace: Trace, starvations: Sequence[Starvation], tree: PackedFrames) -> list[dict[str, Any]]:
-    return [_pack_device(trace, each, tree) for each in starvations if each.load.idle.sum() > 0]
+    shown = (each for each in starvations if each.device in trace.devices)
+    return [_pack_device(trace, each, tree) for each in shown if each.load.idle.sum() > 0]
 
 
 def _pack_device(trace: Trace, starvation: Starvation, tree: PackedFrames) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def _pack_device(trace: Trace, starvation: Starvation, tree: PackedFrames) -> di
             times[waiter, tree.node(share.site), share.cause] += round(share.total)
     largest, device = times.most_common(MAX_STACKS), starvation.device
     return {
-        "label": f"Device {device.id}{trace.on_host(device.host)}",
+        "label": f"{rank_prefix(trace.users_of(device))}Device {device.id}{trace.on_host(device.host)}",
         "estimate": starvation.load.is_estimate,
         "stacks": [
             {"waiter": waiter, "node": node, "cause": cause, "idle": idle}

@@ -11,13 +11,14 @@ from gpumon.analysis.comparison import Comparison
 from gpumon.analysis.summary import Summary, summarise
 from gpumon.errors import LimitError
 from gpumon.traces.model import Trace
-from gpumon_exporters.report import tables, timeline
+from gpumon_exporters.report import excerpt, overview, rank_map, tables, timeline
 from gpumon_exporters.report.sections import (
     advice,
     breakdown,
     changes,
     idle,
     privacy,
+    ranks,
     roofline,
     steps,
     totals,
@@ -29,12 +30,14 @@ MAX_RECORDS = 5_000_000
 _SCRIPTS = (
     *("elements.js", "records.js", "stacks.js", "counters.js", "readings.js", "drawing.js"),
     *("navigation.js", "selection.js", "search.js", "pointer.js", "keyboard.js"),
-    *("findings.js", "steps.js", "flame.js", "tables.js", "roofline.js", "start.js"),
+    *("findings.js", "steps.js", "flame.js", "tables.js", "ranks.js", "roofline.js", "start.js"),
 )
 
 
 def require_fit(trace: Trace) -> None:
-    if (records := len(trace.gpu) + len(trace.cpu)) > MAX_RECORDS:
+    """Of a trace with many devices, the page holds only a few devices' share."""
+    share = excerpt.FEW / len(trace.devices) if len(trace.devices) > excerpt.MOST_WHOLE else 1
+    if (records := round(share * (len(trace.gpu) + len(trace.cpu)))) > MAX_RECORDS:
         raise LimitError(
             f"a page holds up to {MAX_RECORDS:,} records and this one has {records:,}; "
             "narrow it with `gpumon report --from SEC --to SEC`, --pid or --device"
@@ -52,7 +55,10 @@ def render(
     """A caller that has the trace's summary and analysis passes them, since they take seconds to make."""
     require_fit(trace)
     summary, analysis = summary or summarise(trace), analysis or analyse(trace)
-    data = timeline.pack(trace, analysis) | {"steps": steps.pack(trace, summary.steps)}
+    rows = rank_map.map_rows(analysis)
+    shown = excerpt.excerpt_of(trace, summary, analysis, rows)
+    require_fit(shown)
+    data = timeline.pack(trace, shown, analysis, rows) | {"steps": steps.pack(trace, summary.steps)}
     script = "".join(map(asset, _SCRIPTS))
     if comparison:
         title = f"{comparison.current_name} against {comparison.baseline_name}"
@@ -60,7 +66,7 @@ def render(
         title=text(title),
         facts="".join(f"<span>{text(fact)}</span>" for fact in tables.facts(summary)),
         comparison=changes.render(comparison, summary) if comparison else "",
-        sections="".join(_sections(trace, summary, analysis)),
+        sections="".join(_sections(trace, shown, summary, analysis, rows)),
         privacy=privacy.render(trace, analysis.advice, comparison),
         # With every "<" escaped, no name can close the script element or open a comment in it.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
@@ -70,15 +76,18 @@ def render(
     )
 
 
-def _sections(trace: Trace, summary: Summary, analysis: Analysis) -> Iterator[str]:
+def _sections(
+    trace: Trace, shown: Trace, summary: Summary, analysis: Analysis, rows: list[rank_map.MapRow]
+) -> Iterator[str]:
     """From the answer down to the detail."""
-    devices = zip(tables.breakdowns(summary, None), summary.devices, strict=True)
     most = totals.MAX_ROWS
     yield advice.render(summary, analysis.advice)
-    yield f"<section>{''.join(breakdown.render(*row, device.load) for row, device in devices)}</section>"
+    yield ranks.render(analysis.advice, rows)
+    yield f"<section>{''.join(breakdown.render(*row) for row in overview.device_rows(summary))}</section>"
     yield steps.render(summary)
-    yield idle.render(trace, analysis)
+    yield idle.render(trace, analysis, len(shown.devices))
     yield asset("timeline.html")
+    yield ranks.render_tables(summary, analysis.advice)
     lines = totals.render(tables.line_tables(analysis.advice.lines, most))
     yield f'<div class="pair">{totals.kinds(summary)}{lines}</div>'
     yield totals.render(tables.kernel_tables(summary, most))

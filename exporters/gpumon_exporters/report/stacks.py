@@ -13,6 +13,7 @@ from gpumon.traces.builder import numbering
 from gpumon.traces.model import Integers, Trace
 from gpumon.traces.sampled import STACKS, Frame
 from gpumon_exporters.report.columns import pack_column, pack_spans
+from gpumon_exporters.report.owners import process_label
 from gpumon_exporters.text import printable
 
 MAX_SAMPLES = 600_000  # on a page, for all threads together
@@ -132,7 +133,7 @@ class StackLanes:
                 each for each in trace.family_of([process]) if each.parent_pid and each.id not in placed
             ]
             placed.update(each.id for each in family)
-            whose = f"{process.name or 'Process'} ({trace.pid_labels[process.id]})"
+            whose = process_label(trace, process)
             if not process.parent_pid and (rest := self._by_process[process.id][_LEADING_THREADS:]):
                 yield _group(f"More threads of {whose}", len(rest), [self._lane(it, it.name) for it in rest])
             if workers := [each for each in family if self._by_process[each.id]]:

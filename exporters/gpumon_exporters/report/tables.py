@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from gpumon.analysis.advice import Advice
 from gpumon.analysis.breakdown import Breakdown
+from gpumon.analysis.collectives import CollectiveTotals
 from gpumon.analysis.comparison import Change, Comparison, FindingChange
 from gpumon.analysis.findings import Finding
 from gpumon.analysis.roofline import KernelActivity
@@ -40,9 +41,19 @@ _ACTIVITY = {
     "SMs": "sm_active_ratio",
 }
 _LINES = {"GPU time": "gpu_seconds", "GPU idle": "idle_seconds", "Host time": "host_seconds"}
+_COLLECTIVES = {
+    "Total": "total_seconds",
+    "Calls": "calls",
+    "Waiting": "waiting_seconds",
+    "Transfer": "transfer_seconds",
+    "Size": "size_bytes",
+    "Algorithm BW": "algorithm_bytes_per_second",
+    "Bus BW": "bus_bytes_per_second",
+}
 _BOUNDS = {"tensor": "tensor cores", "dram": "memory", "parallelism": "too few blocks", "other": "other"}
 _PROFILERS = {"pytorch": "PyTorch profiler", "nsight": "Nsight Systems", "jax": "JAX profiler"}
 _FEWEST_FOR_PERCENTILES = 10
+_MOST_LISTED = 7
 _Item = TypeVar("_Item")
 
 
@@ -160,6 +171,24 @@ def line_tables(lines: Sequence[LineTime], top: int | None) -> list[ReportTable]
     return _tables("Lines", list(columns), ranked if columns else [], row, top)
 
 
+def collective_tables(summary: Summary, top: int | None) -> list[ReportTable]:
+    """With only the columns that the trace has."""
+    rows = summary.collectives
+    columns = {
+        name: field
+        for name, field in _COLLECTIVES.items()
+        if any(getattr(each, field) is not None for each in rows)
+    }
+
+    def row(totals: CollectiveTotals) -> ReportRow:
+        count, size = totals.recorded_ranks or 0, totals.group_size or 0
+        ranks = f"{count:,} of {size:,}" if count < size else f"{count:,}"
+        name = f"{totals.kind}, {ranks} ranks" if totals.matched_by else f"{totals.kind}, not matched"
+        return ReportRow(_cells(totals, columns), name, name)
+
+    return _tables("Collectives, for the mean rank", list(columns), rows, row, top)
+
+
 def slow_step_tables(steps: Steps) -> list[ReportTable]:
     """Of the steps that stand out from the median."""
     parts = {name.capitalize(): field for name, field in PARTS.items()}
@@ -273,20 +302,7 @@ def parts(breakdown: Breakdown) -> list[BreakdownPart]:
     return [BreakdownPart(name, time, time / (sum(times.values()) or 1)) for name, time in times.items()]
 
 
-def breakdowns(summary: Summary, comparison: Comparison | None) -> list[tuple[str, Breakdown]]:
-    rows = []
-    for device in summary.devices:
-        # Not "GPU 0", which elsewhere is NVML's index.
-        label = f"Device {device.id}" + (f" ({device.model})" if device.model else "")
-        rows.append((label + _on_host(summary, device.host), device.breakdown))
-    if comparison:
-        rows.append(
-            (f"Baseline ({duration(comparison.baseline_window_seconds)})", comparison.baseline_breakdown)
-        )
-    return rows
-
-
-def _on_host(summary: Summary, host: str | None) -> str:
+def on_host(summary: Summary, host: str | None) -> str:
     """Nothing, if every process is on the trace's own host."""
     return f" on {host}" if any(each.host != summary.host for each in summary.processes) else ""
 
@@ -294,12 +310,17 @@ def _on_host(summary: Summary, host: str | None) -> str:
 def facts(summary: Summary) -> list[str]:
     shown = [each for each in summary.processes if not each.parent_pid][:4]
     more = len(summary.processes) - len(shown)
-    names = (f"{each.name or 'process'} ({each.pid}{_on_host(summary, each.host)})" for each in shown)
+    names = (f"{each.name or 'process'} ({each.pid}{on_host(summary, each.host)})" for each in shown)
+    who = ", ".join(names) + (f" and {more:,} more" if more else "")
+    ranks = [each for each in summary.processes if each.rank is not None and not each.parent_pid]
+    if len(ranks) > 1:
+        hosts = len({each.host for each in ranks})
+        who = f"{len(ranks):,} ranks of {ranks[0].name or 'a job'}" + f" on {hosts:,} hosts" * (hosts > 1)
     found = [
         duration(summary.window_seconds),
         f"{summary.records:,} record{'s' * (summary.records != 1)}",
-        ", ".join(names) + (f" and {more} more" if more else ""),
-        not _on_host(summary, summary.host) and summary.host,
+        who,
+        not on_host(summary, summary.host) and summary.host,
         # A profiler trace may count from the machine's start, which is no date.
         1e9 < summary.start_timestamp_seconds < 1e10
         and f"{datetime.fromtimestamp(summary.start_timestamp_seconds, UTC):%Y-%m-%d %H:%M:%S} UTC",
@@ -312,9 +333,10 @@ def stake(finding: Finding, summary: Summary) -> str:
     per_step = finding.max_saving_seconds_per_step
     time = duration(finding.max_saving_seconds) if per_step is None else f"{duration(per_step)} a step"
     text = f"up to {time} ({percent(finding.max_saving_ratio)})"
-    if len(summary.devices) > 1:
+    if len(summary.devices) > 1 and finding.devices:
         worst, *others = finding.devices
-        text += f" on device {worst}" + (f"; also on {', '.join(map(str, others))}" if others else "")
+        also = f"{len(others):,} others" if len(others) > _MOST_LISTED else ", ".join(map(str, others))
+        text += f" on device {worst}" + f"; also on {also}" * bool(others)
     return text
 
 

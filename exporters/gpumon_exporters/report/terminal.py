@@ -4,18 +4,20 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from gpumon.analysis.advice import Advice
-from gpumon.analysis.breakdown import Breakdown
 from gpumon.analysis.comparison import Comparison
-from gpumon.analysis.findings import Finding
+from gpumon.analysis.findings import Finding, short_place
+from gpumon.analysis.ranks.answer import capitalised
+from gpumon.analysis.ranks.hung import HUNG
 from gpumon.analysis.summary import Summary
 from gpumon.analysis.units import duration, percent
-from gpumon_exporters.report import tables
+from gpumon_exporters.report import overview, rank_tables, tables
 from gpumon_exporters.text import printable
 
 _PROSE_WIDTH = 100
 _LEAST_NAME_WIDTH = 22
 _LEAST_LABEL_WIDTH = 12
 _BRIEF_ROWS = 5
+_MOST_GROUPS = 5
 _CHANGES = {"gone": "Gone", "new": "New", "remains": "Remains", "unchecked": "Unknown"}
 
 
@@ -39,11 +41,13 @@ def render(
 
     if comparison:
         lines = [*_comparison(comparison, width), *show(tables.comparison_tables(comparison, top)), ""]
-        lines += _heading(comparison.current_name, summary, comparison, width)
+        lines += _heading(comparison.current_name, summary, comparison, width, every=top is None)
     else:
         steps = summary.steps
         lines = [
-            *_heading(title, summary, None, width),
+            *_heading(title, summary, None, width, every=top is None),
+            *show(rank_tables.rank_tables(advice, others)),
+            *show(tables.collective_tables(summary, others)),
             *show(tables.slow_step_tables(steps) if steps else []),
             *show(tables.kind_tables(summary) + tables.kernel_tables(summary, top)),
             *show(tables.activity_tables(summary, others) + tables.operator_tables(summary, others)),
@@ -66,7 +70,7 @@ def _comparison(comparison: Comparison, width: int) -> Iterator[str]:
     yield ""
     yield from wrap(comparison.verdict, width)
     yield from wrap(comparison.explanation, width)
-    for warning in comparison.baseline_warnings:
+    for warning in overview.brief_warnings(comparison.baseline_warnings):
         yield from wrap(warning, width, "Warning, of the baseline: ")
     if comparison.findings:
         yield from ("", "Findings")
@@ -107,12 +111,17 @@ def _split(grid: Sequence[Sequence[str]], width: int) -> Iterator[list[str]]:
         yield from _split([row[kept:] for row in grid], width)
 
 
-def _heading(title: str, summary: Summary, comparison: Comparison | None, width: int) -> Iterator[str]:
+def _heading(
+    title: str, summary: Summary, comparison: Comparison | None, width: int, *, every: bool = False
+) -> Iterator[str]:
     heading = f"{title}: {', '.join(tables.facts(summary))}"
     yield from [heading] if len(heading) <= width else wrap(heading, width)
-    for warning in summary.warnings:
+    for warning in summary.warnings if every else overview.brief_warnings(summary.warnings):
         yield from wrap(warning, width, "Warning: ")
-    rows: list[tuple[str, Breakdown]] = tables.breakdowns(summary, comparison)
+    rows = [(row.label, row.breakdown) for row in overview.device_rows(summary, every=every)]
+    if comparison:
+        label = f"Baseline ({duration(comparison.baseline_window_seconds)})"
+        rows.append((label, comparison.baseline_breakdown))
     if summary.steps and summary.steps.count > 1 and not comparison:
         rows.append(("The median step", summary.steps.breakdown))
     if rows:
@@ -163,14 +172,34 @@ def location_lines(finding: Finding, width: int) -> Iterator[str]:
             yield from wrap(" > ".join(place.folded), width, "       in ")
 
 
+def group_lines(advice: Advice, width: int) -> Iterator[str]:
+    """The ranks by where they stand."""
+    shown = rank_tables.leading_groups(advice, _MOST_GROUPS)
+    labels = [capitalised(group.name) for group in shown]
+    for group, label, members in zip(shown, labels, rank_tables.members_of(advice, shown), strict=True):
+        place = group.location
+        words = rank_tables.STATES[group.state] + (f" at {short_place(place)}" if place else "")
+        if len(group.hosts) == 1 and any(each.hosts != group.hosts for each in shown if each.hosts):
+            words += f", on {group.hosts[0]}"
+        ratio = rank_tables.waiting_ratio([advice.ranks[each] for each in members])
+        if advice.status != "hung" and ratio is not None:
+            words += f"; {ratio:.0%} of the time in waits"
+        yield from wrap(words, width, f"{label:<{max(map(len, labels))}}  ")
+    if hidden := len(advice.rank_groups) - len(shown):
+        yield f"More groups of ranks: {hidden:,}. --json has them."
+
+
 def _advice(summary: Summary, advice: Advice, width: int, *, fixes: bool) -> Iterator[str]:
     yield ""
     yield from wrap(advice.verdict, width, "Advice: ")
+    if advice.rank_groups:
+        yield from ("", *group_lines(advice, width))
     for rank, finding in enumerate(advice.findings if fixes else advice.findings[:3], 1):
         yield ""
         yield from wrap(f"{finding.title} [{finding.rule}]", width, f"{rank}. ")
         yield from location_lines(finding, width)
-        yield from wrap(f"Could save {tables.stake(finding, summary)}. {finding.explanation}", width, "   ")
+        stake = f"Could save {tables.stake(finding, summary)}. " * (finding.rule != HUNG)
+        yield from wrap(stake + finding.explanation, width, "   ")
         if fixes and tables.has_one_fix(finding, summary):
             yield from wrap(tables.own_fix(finding, advice), width, "   Fix:     ")
         elif fixes:

@@ -12,9 +12,13 @@ from gpumon.analysis.sites import SourceLine
 from gpumon.analysis.units import percent, size
 from gpumon.traces.model import Integers, Lane, Trace
 from gpumon.traces.operations import Operation, OperationKind
+from gpumon.traces.schema import Device
 from gpumon_exporters.report.columns import pack_spans
 from gpumon_exporters.report.counters import pack_counters
+from gpumon_exporters.report.excerpt import excerpt_notes
 from gpumon_exporters.report.flame import pack_flame
+from gpumon_exporters.report.owners import device_label, owners_in_order, process_label
+from gpumon_exporters.report.rank_map import MapRow, pack_map
 from gpumon_exporters.report.readings import pack_readings
 from gpumon_exporters.report.stacks import PackedFrames, StackLanes
 from gpumon_exporters.text import printable
@@ -31,7 +35,9 @@ class _Track(NamedTuple):
     label: str
 
 
-def pack(trace: Trace, analysis: Analysis) -> dict[str, Any]:
+def pack(whole: Trace, trace: Trace, analysis: Analysis, ranks: list[MapRow]) -> dict[str, Any]:
+    """`trace` is the part of the whole that gets lanes."""
+
     def both(column: str) -> Integers:
         return np.concatenate((getattr(trace.cpu, column), getattr(trace.gpu, column)))
 
@@ -57,7 +63,7 @@ def pack(trace: Trace, analysis: Analysis) -> dict[str, Any]:
         "start": trace.start,
         "end": trace.end,
         "groups": groups,
-        "notes": _notes(groups, stack_lanes),
+        "notes": [*excerpt_notes(whole, trace), *_notes(groups, stack_lanes)],
         "names": [[printable(name), printable(short.get(name, name))] for name in names],
         "operations": [
             {
@@ -82,6 +88,7 @@ def pack(trace: Trace, analysis: Analysis) -> dict[str, Any]:
         "places": [pack_spans(*spans) for spans in analysis.places],
         "blamed": blamed,  # each finding's line, if it has one
         "flame": flame,
+        "ranks": pack_map(whole, ranks, tree),
         "frames": tree.pack(texts),
     }
 
@@ -113,9 +120,9 @@ def _track(trace: Trace, lane: Lane, operation: Operation) -> _Track:
     if operation.moves_memory:
         label = f"Copies {operation.direction}" if operation.direction else "Memsets"
         return _Track(on_gpu=True, owner=lane.device, place=(1,), label=label)
-    label = f"Stream {lane.number}" + (
-        f" ({trace.pid_labels[lane.process]})" if len(trace.processes) > 1 else ""
-    )
+    label, process = f"Stream {lane.number}", trace.processes_by_id.get(lane.process)
+    if process and len(trace.processes) > 1:
+        label += f" ({trace.pid_labels[process.id] if process.rank is None else f'rank {process.rank}'})"
     return _Track(on_gpu=True, owner=lane.device, place=(0, lane.process, lane.number), label=label)
 
 
@@ -142,12 +149,12 @@ def _depths(track: Integers, start: Integers, end: Integers) -> Integers:
 def _groups(trace: Trace, tracks: list[_Track], row: Integers, lanes: StackLanes) -> list[dict[str, Any]]:
     groups: dict[tuple[bool, int], dict[str, Any]] = {}
     for process in trace.processes:
-        label = f"{process.name or 'Process'} ({trace.pid_labels[process.id]})"
+        label = process_label(trace, process)
         threads = [] if process.parent_pid else lanes.leading(process.id)
-        groups[False, process.id] = {"label": label, "rows": [], "threads": threads}
+        groups[False, process.id] = {"label": label, "process": process.id, "rows": [], "threads": threads}
     coarse = []
     for device in trace.devices:
-        label = f"Device {device.id}  {device.model or ''}{trace.on_host(device.host)}"
+        label = device_label(trace, device)
         counters, readings = pack_counters(trace, device.id), pack_readings(trace, device.id)
         if counters and (plots := [each for each in readings if each["unit"]]):
             # Beside counters they are coarse and late, so only the reasons for a slowdown stay in view.
@@ -168,9 +175,8 @@ def _groups(trace: Trace, tracks: list[_Track], row: Integers, lanes: StackLanes
         groups[track.on_gpu, track.owner]["rows"].append(
             {"label": label, "first": first, "count": count, "gpu": track.on_gpu}
         )
-    filled = (
-        each for each in groups.values() if any(map(each.get, ("rows", "threads", "counters", "readings")))
-    )
+    ordered = (groups[isinstance(each, Device), each.id] for each in owners_in_order(trace))
+    filled = (each for each in ordered if any(map(each.get, ("rows", "threads", "counters", "readings"))))
     return [*filled, *lanes.further_groups(), *coarse]
 
 
@@ -187,6 +193,9 @@ def _facts(trace: Trace, operation: Operation) -> list[tuple[str, str]]:
     if operation.shapes:
         return [("Shapes", printable(operation.shapes))]
     facts = [("Kind", kind.label)] if (kind := kind_of(operation)) else []
+    if call := operation.collective:
+        told = {"Collective": call.name, "Group": call.group, "Sequence number": call.sequence}
+        facts += [(name, printable(str(each))) for name, each in told.items() if each is not None]
     if not operation.grid:
         return facts
     facts += [

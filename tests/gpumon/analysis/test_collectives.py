@@ -75,7 +75,7 @@ def test_bandwidth_is_as_nccl_tests_define_it_and_leaves_out_the_waiting(name, s
     assert (row.kind, row.size_bytes, row.group_size, row.calls) == (kind, 8e6, 4, 5)
     assert row.algorithm_bytes_per_second == pytest.approx(4e9, rel=0.002)
     assert row.bus_bytes_per_second == pytest.approx(4e9 * factor, rel=0.002)
-    assert row.wait_seconds + row.transfer_seconds == pytest.approx(row.total_seconds)
+    assert row.waiting_seconds + row.transfer_seconds == pytest.approx(row.total_seconds)
 
 
 def test_without_sizes_there_is_no_bandwidth():
@@ -147,7 +147,7 @@ def test_ranks_that_never_met_get_no_figure():
         job.meet((2, 3), 300)
     found = collectives_of(job.trace(only=(0, 2)))
     (row,) = found.totals
-    assert (row.wait_seconds, row.transfer_seconds, row.matched_by, row.calls) == (None, None, None, 50)
+    assert (row.waiting_seconds, row.transfer_seconds, row.matched_by, row.calls) == (None, None, None, 50)
     assert all(each.unmatched.total and not each.waiting.total for each in found.by_process.values())
     assert found.warnings[0].startswith("No collective could be matched")
 

@@ -7,13 +7,13 @@ rest of each other kernel is waiting. Lengths are compared, and never two hosts'
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpumon.analysis.collectives.calls import Calls, CollectiveKind, calls_of, numbered, runs_of
+from gpumon.analysis.collectives.calls import Calls, CollectiveKind, calls_of, runs_of
 from gpumon.analysis.collectives.matching import MatchedBy, Matches, match
 from gpumon.analysis.intervals import Spans, merge
+from gpumon.analysis.memo import once_per_trace
 from gpumon.analysis.units import percent
 from gpumon.traces.model import Integers, Trace, seconds
 
@@ -33,7 +33,7 @@ class CollectiveTotals:
     recorded_ranks: int | None  # of each group
     calls: float
     total_seconds: float
-    wait_seconds: float | None
+    waiting_seconds: float | None
     transfer_seconds: float | None
     algorithm_bytes_per_second: float | None
     bus_bytes_per_second: float | None
@@ -56,31 +56,28 @@ class Collectives(NamedTuple):
     warnings: list[str]
 
 
-_found: WeakKeyDictionary[Trace, Collectives] = WeakKeyDictionary()
-
-
+@once_per_trace
 def collectives_of(trace: Trace) -> Collectives:
     """Empty, unless at least two ranks or GPUs ran collectives."""
-    if trace not in _found:
-        _found[trace] = _collectives(trace)
-    return _found[trace]
-
-
-def _collectives(trace: Trace) -> Collectives:
     calls = calls_of(trace)
     if not calls.member.any():
         return Collectives([], {}, [])
     matches = match(trace, calls)
     matched, length = matches.collective >= 0, calls.end - calls.start
-    shortest = np.full(matches.collective.max() + 2, np.iinfo(np.int64).max)
-    np.minimum.at(shortest, matches.collective, length)
-    transfer = np.where(matched, shortest[matches.collective], 0)
+    transfer = np.where(matched, _least(matches, length), 0)
     totals = sorted(_totals(calls, matches, transfer), key=lambda row: -row.total_seconds)
     by_process = {
         int(calls.process[rows[0]]): _time_of(calls, rows[matched[rows]], rows[~matched[rows]], transfer)
         for rows in runs_of(np.arange(len(calls)), calls.process)
     }
     return Collectives(totals, by_process, list(_warnings(trace, calls, matches, totals)))
+
+
+def _least(matches: Matches, values: Integers) -> Integers:
+    """For each call that is matched, the least value of its collective's calls."""
+    least = np.full(matches.collective.max() + 2, np.iinfo(np.int64).max)
+    np.minimum.at(least, matches.collective, values)
+    return least[matches.collective]
 
 
 def _time_of(calls: Calls, matched: Integers, unmatched: Integers, transfer: Integers) -> CollectiveTime:
@@ -101,26 +98,26 @@ def _time_of(calls: Calls, matched: Integers, unmatched: Integers, transfer: Int
 def _totals(calls: Calls, matches: Matches, transfer: Integers) -> Iterator[CollectiveTotals]:
     matched = matches.collective >= 0
     recorded = np.where(matched, np.bincount(matches.collective + 1)[matches.collective + 1], 0)
-    forms = [
-        (list(CollectiveKind).index(it.kind), it.size or 0, it.group_size or 0) for it in calls.signatures
-    ]
-    kind, size, group_size = np.array(forms, np.int64)[calls.signature].T
-    keys = (size * matched, group_size * matched, recorded, matches.way, calls.size.clip(-1, 0) * matched)
-    for rows in runs_of(np.arange(len(calls)), numbered(kind, *keys)):
+    kinds = list(CollectiveKind)
+    kind = np.where(matched, _least(matches, calls.kind), calls.kind)
+    size = np.where(matched, _least(matches, calls.size), -1)
+    size = np.where(np.array([each.is_even for each in kinds])[kind], size, size.clip(max=0))
+    group_size = np.array([each.group_size or 0 for each in calls.signatures])[calls.signature] * matched
+    for rows in runs_of(np.arange(len(calls)), kind, size, group_size, recorded, matches.way):
         first, members = rows[0], len(np.unique(calls.member[rows]))
-        signature, is_matched = calls.signatures[calls.signature[first]], bool(matched[first])
+        ranks, is_matched = int(group_size[first]), bool(matched[first])
         total, moving = int((calls.end[rows] - calls.start[rows]).sum()), int(transfer[rows].sum())
-        moved = float(calls.size[rows].sum(dtype=float)) if is_matched and calls.size[first] >= 0 else None
+        moved = float(calls.size[rows].sum(dtype=float)) if size[first] >= 0 else None
         rate = moved / seconds(moving) if moved and moving else None
-        factor = signature.kind.bus_factor(signature.group_size) if signature.group_size else None
+        factor = kinds[kind[first]].bus_factor(ranks) if ranks else None
         yield CollectiveTotals(
-            kind=signature.kind,
+            kind=kinds[kind[first]],
             size_bytes=round(moved / len(rows)) if moved else None,
-            group_size=signature.group_size if is_matched else None,
+            group_size=ranks or None,
             recorded_ranks=int(recorded[first]) or None,
             calls=len(rows) / members,
             total_seconds=seconds(total / members),
-            wait_seconds=seconds((total - moving) / members) if is_matched else None,
+            waiting_seconds=seconds((total - moving) / members) if is_matched else None,
             transfer_seconds=seconds(moving / members) if is_matched else None,
             algorithm_bytes_per_second=rate,
             bus_bytes_per_second=rate * factor if rate and factor else None,

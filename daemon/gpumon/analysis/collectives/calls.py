@@ -32,6 +32,11 @@ class CollectiveKind(StrEnum):
         """A rank may leave such a collective before another has come to it."""
         return self in ("broadcast", "reduce", "gather", "scatter")
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks give one size for it."""
+        return self not in ("all_to_all", "gather", "scatter")
+
     def bus_factor(self, ranks: int) -> float | None:
         """What nccl-tests multiplies the algorithm's bandwidth by, to give that of a link."""
         if self in ("send_recv", "broadcast", "reduce"):
@@ -71,6 +76,7 @@ class Calls:
     start: Integers
     end: Integers
     signature: Integers  # in `signatures`
+    kind: Integers  # its place in CollectiveKind, by all that this rank's file says
     member: Integers
     process: Integers
     host: Integers
@@ -109,9 +115,12 @@ def calls_of(trace: Trace) -> Calls:
         size = _size(call) if call else None
         known = (-1 if each is None else each for each in (sequence, size))
         member = members[lane.process, lane.device]
-        rows.append((signatures[signature], member, process.id, process.host, *known))
-    table = np.array(rows, np.int64).reshape(-1, 6)[pair].T
-    columns = dict(zip(("signature", "member", "process", "host", "sequence", "size"), table, strict=True))
+        kind = list(CollectiveKind).index(_kind_of(call.name if call else "", signature.kind))
+        rows.append((signatures[signature], kind, member, process.id, process.host, *known))
+    table = np.array(rows, np.int64).reshape(-1, 7)[pair].T
+    columns = dict(
+        zip(("signature", "kind", "member", "process", "host", "sequence", "size"), table, strict=True)
+    )
     return Calls(
         start=work.start,
         end=work.end,
@@ -130,27 +139,29 @@ def _kind_named(name: str) -> CollectiveKind:
 def _size(call: Collective) -> int | None:
     """The whole array, which is a gather's output and a scatter's input."""
     # Of several calls that were launched as one, a file may give the size of only one.
-    if "coalesced" in call.name or call.input_bytes is None or call.output_bytes is None:
+    if "coalesced" in call.name or (call.output_bytes is None and "gather" in call.name):
         return None
-    return max(call.input_bytes, call.output_bytes) or None
+    return max(call.input_bytes or 0, call.output_bytes or 0) or None
+
+
+def _kind_of(*names: str) -> CollectiveKind:
+    """By the first name that tells. An all-to-all runs the kernel of sends, and some kernels run any kind."""
+    return next((kind for kind in map(_kind_named, names) if kind != "other"), CollectiveKind.OTHER)
 
 
 def _signature(operation: Operation, process: TraceProcess) -> Signature:
     function, call = function_of(operation.name), operation.collective
-    kind = _kind_named(call.name) if call else CollectiveKind.OTHER
-    if kind is CollectiveKind.OTHER:
-        kind = _kind_named(function)
     if not call or call.group is None:
+        kind = _kind_of(function, call.name if call else "")
         # NCCL chooses a collective's grid from its size, alike in all ranks, and a send's from its peers.
         grid = () if kind is CollectiveKind.SEND_RECEIVE else operation.grid
         return Signature(process.job, kind, detail=(function, grid))
-    ranks, count = tuple(call.group_ranks), call.group_size
+    kind, ranks, count = _kind_of(call.name, function), call.group_ranks, call.group_size
     if kind is CollectiveKind.SEND_RECEIVE:
-        if call.peer is None or process.rank is None or not 0 <= call.peer < len(ranks):
+        if call.peer is None or process.rank is None:
             return Signature(process.job, kind, call.group)
-        ranks, count = (process.rank, ranks[call.peer])[:: 1 if "send" in call.name else -1], 2
-    is_even = kind not in (CollectiveKind.ALL_TO_ALL, CollectiveKind.GATHER, CollectiveKind.SCATTER)
-    return Signature(process.job, kind, call.group, count, ranks, _size(call) if is_even else None)
+        ranks, count = (process.rank, call.peer)[:: 1 if "send" in call.name else -1], 2
+    return Signature(process.job, kind, call.group, count, ranks, _size(call) if kind.is_even else None)
 
 
 def runs_of(rows: Integers, *keys: Integers) -> list[Integers]:

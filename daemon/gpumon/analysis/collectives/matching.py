@@ -182,11 +182,14 @@ class _Streams:
         missed = inside & ~overlap & ~np.isin(partners, partners[overlap])
         if len(np.unique(partners[overlap])) < _FITTING_RATIO * expected:
             return None
-        if self._signature.group is None:
+        if not self._signature.group_size:  # where the file names the group, overlap is proof enough
             pairs = np.array([rows[overlap], partners[overlap]])
             shorter = (self._end[pairs] - self._start[pairs]).min(axis=0)
             together = np.abs(np.diff(self._end[pairs], axis=0)[0]) <= SLACK_NS + shorter
             if missed.sum() > _MISSED_RATIO * expected or 2 * together.sum() <= len(together):
+                return None
+            # Two stages that both wait for a third overlap too.
+            if self._signature.kind is CollectiveKind.SEND_RECEIVE and together.sum() < _FEWEST_REPEATS:
                 return None
         return np.where(overlap, partners, -1)
 

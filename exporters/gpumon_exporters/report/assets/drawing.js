@@ -248,6 +248,7 @@ function draw() {
   drawPlot();
   drawOverview();
   drawSteps();
+  drawRanks();
   const [from, to] = view.measure ? view.measure.map(timeAt) : [view.start, view.end];
   byId("range").textContent = `${showTime(Math.abs(to - from))} ${view.measure ? "selected" : "in view"}`;
   Object.assign(byId("range").dataset, { start: view.start, end: view.end });

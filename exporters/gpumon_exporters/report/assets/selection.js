@@ -11,17 +11,17 @@ function present(cursor, facts, leaf = 0) {
   panel.hidden = !cursor;
   panel.replaceChildren(element("div", "", { className: "about" }));
   panel.firstChild.append(...(facts ?? []));
-  if (leaf) showStack(leaf);
+  if (leaf) showStack(leaf, panel);
   if (hadFocus) plot.focus({ preventScroll: true });
   byId("matches").textContent = matchCount();
   redraw();
 }
 
-function showStack(leaf) {
-  const list = panel.appendChild(element("pre", "", { tabIndex: 0, role: "group", ariaLabel: "Python stack" }));
+function showStack(leaf, parent) {
+  const list = parent.appendChild(element("pre", "", { tabIndex: 0, role: "group", ariaLabel: "Python stack" }));
   list.append(...stackOf(leaf).map((node) => element(nodes.stays[node] ? "b" : "span", `${lineOf(node).names[0].replace(INSTALLED, "")}\n`)));
   const innermost = list.querySelector("b:last-of-type");
-  list.scrollTop = innermost.offsetTop - list.clientHeight / 2;
+  if (innermost) list.scrollTop = innermost.offsetTop - list.clientHeight / 2;
 }
 
 function select(record) {

@@ -2,13 +2,14 @@
 
 from gpumon.analysis.advice import Advice
 from gpumon.analysis.findings import Finding, Location
+from gpumon.analysis.ranks.hung import HUNG
 from gpumon.analysis.sites import SourceLine
 from gpumon.analysis.summary import Summary
 from gpumon_exporters.report import tables
 from gpumon_exporters.report.sections.markup import folded, meter, prose, text, warnings
 from gpumon_exporters.report.stacks import line_names
 
-_STATUS_LABELS = {"unknown": "Unknown", "idle": "Idle"}
+_STATUS_LABELS = {"unknown": "Unknown", "idle": "Idle", "hung": "Hung"}
 
 
 def render(summary: Summary, advice: Advice) -> str:
@@ -31,11 +32,13 @@ def _finding(rank: int, finding: Finding, summary: Summary) -> str:
         fixes = {"Fix": finding.fix_pytorch}
     where = line_names(SourceLine(place.file, place.line, place.function))[1] if place else finding.rule
     columns = "".join(f"<div><h3>{heading}</h3><p>{prose(fix)}</p></div>" for heading, fix in fixes.items())
+    device = next(iter(finding.devices), -1)
+    stake = f'<span class="stake">{lost}could save {text(tables.stake(finding, summary))}</span>'
+    stake += meter(finding.max_saving_ratio)
     return f"""<details class="finding" name="finding" data-rule="{finding.rule}" {"" if rank else "open"}
-  data-start="{finding.start_seconds}" data-end="{finding.end_seconds}" data-device="{finding.devices[0]}">
+  data-start="{finding.start_seconds}" data-end="{finding.end_seconds}" data-device="{device}">
 <summary><span class="rank">{rank + 1}</span><b>{text(finding.title)}</b><code>{text(where)}</code>
-<span class="stake">{lost}could save {text(tables.stake(finding, summary))}</span>
-{meter(finding.max_saving_ratio)}</summary>
+{stake * (finding.rule != HUNG)}</summary>
 {_location(place, finding.rule) if place else ""}
 <div class="body"><div><h3>Evidence</h3><p>{text(finding.explanation)}</p>
 <p><button class="show">Show on the timeline</button>

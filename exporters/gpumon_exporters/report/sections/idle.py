@@ -11,7 +11,7 @@ from gpumon_exporters.report.sections.markup import asset
 _MEASURED_RATIO = 0.98  # of the window; with less, the flame graph's total is visibly short
 
 
-def render(trace: Trace, analysis: Analysis) -> str:
+def render(trace: Trace, analysis: Analysis, shown_devices: int) -> str:
     # Another profiler's file may have stacks that nobody sampled.
     has_stacks = STACKS.word in trace.recorded or len(trace.samples[STACKS])
     if not has_stacks and (len(trace.gpu) or not trace.is_sampled):
@@ -32,6 +32,7 @@ def render(trace: Trace, analysis: Analysis) -> str:
             load.seen.sum() < _MEASURED_RATIO * (trace.end - trace.start) for load in loads
         ),
         "Devices whose load is unknown are left out.": len(loads) < len(trace.devices),
+        "Only the devices that are on the timeline are shown.": shown_devices < len(trace.devices),
     }
     return Template(asset("flame.html")).substitute(
         badge='<span class="badge estimate">Estimate</span>' * is_estimate,

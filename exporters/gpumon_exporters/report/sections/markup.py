@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from importlib.resources import files
 
+from gpumon_exporters.report.overview import brief_warnings
 from gpumon_exporters.text import printable
 
 _OPEN_WARNINGS = 2  # more would push the first finding off the screen
@@ -36,7 +37,7 @@ def folded(heading: str, content: str) -> str:
 
 
 def warnings(sentences: Sequence[str]) -> str:
-    lines = [f'<p class="warning">{prose(each)}</p>' for each in sentences]
+    lines = [f'<p class="warning">{prose(each)}</p>' for each in brief_warnings(sentences)]
     if more := lines[_OPEN_WARNINGS:]:
         lines[_OPEN_WARNINGS:] = [folded(f"More warnings: {len(more)}", "".join(more))]
     return "".join(lines)

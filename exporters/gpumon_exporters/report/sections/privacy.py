@@ -10,9 +10,10 @@ def render(trace: Trace, advice: Advice, comparison: Comparison | None) -> str:
     has_code = bool(trace.samples.frames) or any(
         each.location for each in (comparison.findings if comparison else ())
     )
+    places = [it.location for it in advice.findings] + [it.location for it in advice.rank_groups]
     contents = {
         "the job's file, function and thread names": has_code,
-        "the text of the blamed lines": any(each.location and each.location.text for each in advice.findings),
+        "the text of the blamed lines": any(each and each.text for each in places),
         "the shapes of operators' inputs": any(each.shapes for each in trace.operations),
     }
     if not (held := [words for words, is_held in contents.items() if is_held]):
