@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpumon.analysis.breakdown import Breakdown, divide
 from gpumon.analysis.collectives import CollectiveTotals, collectives_of
+from gpumon.analysis.hosts import HostSummary, absence_warnings, host_summaries
 from gpumon.analysis.intervals import Spans
 from gpumon.analysis.kernel_kinds import KindTotals, time_by_kind
 from gpumon.analysis.load import LoadSummary, load_of, time_on_gpu
@@ -77,6 +78,7 @@ class Summary:
     records: int
     record: list[str]  # the kinds, as in `trace --record`
     warnings: list[str]
+    hosts: list[HostSummary]
     processes: list[ProcessSummary]
     devices: list[DeviceSummary]
     breakdown: Breakdown  # the mean over the devices
@@ -115,6 +117,7 @@ def summarise(trace: Trace) -> Summary:
         records=len(trace.gpu) + len(trace.cpu) + len(trace.samples),
         record=sorted(trace.recorded),
         warnings=_warnings(trace) + collectives_of(trace).warnings,
+        hosts=host_summaries(trace),
         processes=[_process_summary(trace, process) for process in trace.processes],
         devices=devices,
         breakdown=Breakdown(**{name: _mean([part[name] for part in parts]) for name in parts[0]}),
@@ -215,7 +218,7 @@ def _warnings(trace: Trace) -> list[str]:
         )
         if text
     ]
-    return [*trace.notes, *unrecorded, *shared, *_short_measures(trace), *losses]
+    return [*absence_warnings(trace), *trace.notes, *unrecorded, *shared, *_short_measures(trace), *losses]
 
 
 def _short_measures(trace: Trace) -> Iterator[str]:

@@ -37,7 +37,8 @@ def render(summary: Summary, advice: Advice, width: int) -> str:
     elif not advice.rank_groups:
         about += (f"Idle time is {each}." for each in measures)
     lines += ["", *wrap(" ".join(about), width)]
-    shown = _MOST_NOTES if len(advice.ranks) > 1 else len(summary.warnings)
+    absences = len({each.error for each in summary.hosts if each.error})  # their notes come first
+    shown = max(_MOST_NOTES, absences) if len(advice.ranks) > 1 else len(summary.warnings)
     for warning in summary.warnings[:shown]:
         lines += wrap(warning, width, "Note: ")
     if hidden := len(summary.warnings[shown:]):
