@@ -25,8 +25,8 @@ from tests.fakes.targets.fixtures import Program, Recorder
 
 WORK = frozenset({"kernels", "copies", "memsets"})
 LIMITS = {"sync": 3, "launches": 4}  # in points
-ADDED_SECONDS = 35  # with the job's start, that is under a minute
-ADDED_WINDOW_SECONDS = 0.2
+ADDED_SECONDS = 45  # with the job's start, that is under a minute
+ADDED_WINDOW_SECONDS = 0.25
 BARE_CUPTI = """
 #include <cupti.h>
 #include <stdlib.h>
@@ -103,7 +103,7 @@ def measure_added(job: Program, folder: Path) -> dict[str, list[float]]:
 
     def speed(kinds: frozenset[str]) -> float:
         recorder.start(job, kinds=kinds, sink=Sink())
-        job.do("speed 0.05")  # the first launch from each stack costs more
+        job.do("speed 0.4")  # the agent's memory is touched for the first time
         steps_per_second: float = job.do(f"speed {ADDED_WINDOW_SECONDS}")["steps_per_second"]
         traced = recorder.finish()
         assert traced.records and traced.finalized and not (traced.dropped or traced.note), traced

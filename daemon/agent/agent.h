@@ -65,8 +65,8 @@ size_t peek(void *into, uintptr_t address, size_t size);
 #define CUPTI_FUNCTIONS(X) \
     X(cuptiActivityDisable) X(cuptiActivityEnable) X(cuptiActivityEnableAndDump) X(cuptiActivityFlushAll) \
     X(cuptiActivityGetNextRecord) X(cuptiActivityGetNumDroppedRecords) X(cuptiActivityRegisterCallbacks) \
-    X(cuptiEnableCallback) X(cuptiEnableDomain) X(cuptiFinalize) X(cuptiGetCallbackName) X(cuptiGetTimestamp) \
-    X(cuptiSetThreadIdType) X(cuptiSubscribe) X(cuptiUnsubscribe)
+    X(cuptiEnableCallback) X(cuptiEnableDomain) X(cuptiFinalize) X(cuptiGetCallbackName) X(cuptiGetStreamIdEx) \
+    X(cuptiGetTimestamp) X(cuptiSetThreadIdType) X(cuptiSubscribe) X(cuptiUnsubscribe)
 #define DRIVER_FUNCTIONS(X) \
     X(cuCtxGetId) X(cuCtxSetCurrent) X(cuDeviceGetAttribute) X(cuDeviceGetCount) X(cuDeviceGetName) \
     X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxRetain) X(cuEventCreate) \
@@ -79,7 +79,6 @@ extern struct api {
     CUPTI_FUNCTIONS(POINTER_TO)
     DRIVER_FUNCTIONS(POINTER_TO)
     POINTER_TO(cuCtxRecordEvent) /* NULL before driver 555 */
-    POINTER_TO(cuptiActivityEnableAllSyncRecords) /* NULL in an older CUPTI */
     CUresult (*device_uuid)(CUuuid *, CUdevice);
     void *cupti;
     uint32_t cupti_version;
@@ -121,11 +120,17 @@ void recording_release(void);
 /* launches.c */
 void CUPTIAPI launches_note(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *data);
 void launches_describe(struct record *record);
-bool launches_was_query(uint32_t correlation);
 void launches_start(CUpti_SubscriberHandle subscriber, uint32_t kinds);
 void launches_end_window(void);
 void launches_stop(CUpti_SubscriberHandle subscriber);
 void launches_release(void);
+
+/* waits.c. A type is CUPTI's number for it, or 0 for a call that is no wait. */
+uint8_t wait_type_of(const char *call);
+void wait_begins(const CUpti_CallbackData *call, uint8_t type);
+void wait_ends(const CUpti_CallbackData *call, uint8_t type, int64_t end_ns, uint32_t frame);
+bool waits_take(struct record *record);
+void waits_clear(void);
 
 /* python.c and walker.c; python.h has the rest. */
 enum python_support python_search(void);

@@ -1,4 +1,5 @@
-/* Notes when and from which Python stack each launch or wait was called, until CUPTI delivers its record.
+/* Notes when and from which Python stack each launch was called, until CUPTI delivers its record, and hands
+ * the calls that wait to waits.c.
  *
  * Only the driver's calls are watched. Each of the runtime's makes one of them, under the same correlation id, and
  * the work of a graph has the id of the graph's launch. A call that is captured into a graph gets no record. */
@@ -16,6 +17,7 @@ static struct note {
 } notes[CALLS];
 static atomic_bool has_notes, takes_stacks;
 static bool callbacks_enabled, describes, is_launch[MAX_CALLBACK_ID];
+static uint8_t wait_types[MAX_CALLBACK_ID];
 
 static uint32_t current_stack(void) {
     struct walker *walker = walker_borrow();
@@ -32,39 +34,42 @@ static void note_return(struct note *note, uint32_t correlation) {
         atomic_store_explicit(&note->time_ns, now_ns, memory_order_release);
 }
 
-void CUPTIAPI launches_note(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *data) {
-    const CUpti_CallbackData *call = data;
-    if (domain != CUPTI_CB_DOMAIN_DRIVER_API || !has_notes || forked) return;
-    struct note *note = &notes[call->correlationId % CALLS];
-    if (call->callbackSite != CUPTI_API_ENTER) {
-        if (id < MAX_CALLBACK_ID && is_launch[id]) note_return(note, call->correlationId);
-        return;
-    }
-    int programs_errno = errno;
-    atomic_store_explicit(&note->correlation_and_frame, 0, memory_order_relaxed);
+/* The note's memory is fetched while the stack is read. */
+static void note_launch(struct note *note, uint32_t correlation) {
+    __builtin_prefetch(note, 1);
     int64_t time_ns = clock_ns(CLOCK_REALTIME);
-    uint64_t both = (uint64_t)call->correlationId << 32 | (takes_stacks ? current_stack() : 0);
+    uint64_t both = (uint64_t)correlation << 32 | (takes_stacks ? current_stack() : 0);
+    atomic_store_explicit(&note->correlation_and_frame, 0, memory_order_relaxed);
     atomic_store_explicit(&note->time_ns, time_ns, memory_order_release);
     atomic_store_explicit(&note->correlation_and_frame, both, memory_order_release);
+}
+
+void CUPTIAPI launches_note(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *data) {
+    const CUpti_CallbackData *call = data;
+    if (domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= MAX_CALLBACK_ID || !has_notes || forked) return;
+    int programs_errno = errno;
+    struct note *note = &notes[call->correlationId % CALLS];
+    if (call->callbackSite == CUPTI_API_ENTER) {
+        if (wait_types[id]) wait_begins(call, wait_types[id]);
+        else note_launch(note, call->correlationId);
+    } else if (wait_types[id]) {
+        int64_t end_ns = clock_ns(CLOCK_REALTIME);
+        wait_ends(call, wait_types[id], end_ns, describes ? current_stack() : 0);
+    } else if (is_launch[id]) {
+        note_return(note, call->correlationId);
+    }
     errno = programs_errno;
 }
 
 /* A record whose note has been overwritten, or is being so, gets nothing. */
 void launches_describe(struct record *record) {
-    if (!has_notes || !describes || !record->correlation) return;
+    if (!has_notes || !record->correlation) return;
     const struct note *note = &notes[record->correlation % CALLS];
     uint64_t both = note->correlation_and_frame;
     int64_t time_ns = note->time_ns;
     if (both >> 32 != record->correlation || both != note->correlation_and_frame) return;
     record->frame = (uint32_t)both;
     record->launch_ns = time_ns;
-}
-
-/* CUPTI records a query of an event or a stream as it does a wait. Only a wait is noted, so that a thread which polls
- * pays for no callback. If a later call has taken the note's place, it may have been a wait. */
-bool launches_was_query(uint32_t correlation) {
-    uint64_t both = notes[correlation % CALLS].correlation_and_frame;
-    return has_notes && correlation && (!both || (int32_t)((uint32_t)(both >> 32) - correlation) < 0);
 }
 
 /* The kinds of record that a call can lead to. Going by name takes in the calls of a CUPTI newer than our headers. */
@@ -74,12 +79,13 @@ static uint32_t kinds_from(const char *call) {
     /* The driver carries out some copies and fills with kernels of its own. */
     if (starts_with(call, "cuMemcpy")) return 1 << COPIES | 1 << KERNELS;
     if (starts_with(call, "cuMemset")) return 1 << MEMSETS | 1 << KERNELS;
-    return strstr(call, "Synchronize") ? 1 << SYNC : 0;
+    return wait_type_of(call) ? 1 << SYNC : 0;
 }
 
 static void forget_everything(void) {
     give_back_memory(notes, sizeof notes);
     walkers_clear();
+    waits_clear();
 }
 
 /* Like `launches_stop`, this needs a safepoint, or a program that has no context yet. */
@@ -92,6 +98,7 @@ void launches_start(CUpti_SubscriberHandle subscriber, uint32_t kinds) {
         if (api.cuptiGetCallbackName(CUPTI_CB_DOMAIN_DRIVER_API, id, &name) || !name || !(noted & kinds_from(name)))
             continue;
         is_launch[id] = strstr(name, "Launch");
+        wait_types[id] = wait_type_of(name);
         callbacks_enabled |= !api.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
     }
     if (!callbacks_enabled) return;
@@ -100,8 +107,8 @@ void launches_start(CUpti_SubscriberHandle subscriber, uint32_t kinds) {
     has_notes = true;
 }
 
-/* No stack is taken after the window, though CUPTI may go on calling until a safepoint comes. Times are still noted,
- * because the GPU's clock may put work that is launched just after the window inside it. */
+/* No launch's stack is taken after the window, though CUPTI may go on calling until a safepoint comes. Times are still
+ * noted, because the GPU's clock may put work that is launched just after the window inside it. */
 void launches_end_window(void) { takes_stacks = false; }
 
 void launches_stop(CUpti_SubscriberHandle subscriber) {

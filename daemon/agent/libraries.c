@@ -68,7 +68,6 @@ enum refusal load_libraries(const void *spare_cupti, size_t size) {
     CUPTI_FUNCTIONS(FROM_CUPTI)
     DRIVER_FUNCTIONS(FROM_DRIVER)
     api.cuCtxRecordEvent = dlsym(driver, "cuCtxRecordEvent");
-    api.cuptiActivityEnableAllSyncRecords = dlsym(cupti, "cuptiActivityEnableAllSyncRecords");
     /* Under MIG the first version names the whole GPU, as NVML's readings do. */
     if (!(api.device_uuid = dlsym(driver, "cuDeviceGetUuid"))) return NO_CUPTI;
     api.cupti = cupti;

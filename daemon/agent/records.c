@@ -6,7 +6,6 @@
 #define BATCH_RECORDS 2048
 #define BATCH_NAME_BYTES (256u << 10)
 #define NAME_SLOTS 1021
-#define RECORDS_ALL_QUERIES_FROM 130000 /* by default; CUPTI 12.8 has the setting, and starts with it off */
 
 _Atomic uint64_t dropped;
 atomic_bool starved, taken_over;
@@ -23,7 +22,6 @@ static const struct {
     {MEMSETS, CUPTI_ACTIVITY_KIND_MEMSET},
     {API, CUPTI_ACTIVITY_KIND_RUNTIME},
     {API, CUPTI_ACTIVITY_KIND_DRIVER},
-    {SYNC, CUPTI_ACTIVITY_KIND_SYNCHRONIZATION},
     {NVTX, CUPTI_ACTIVITY_KIND_MARKER},
 };
 static bool enabled[COUNT(ACTIVITIES)];
@@ -122,13 +120,6 @@ static struct record convert(struct batch *batch, const CUpti_Activity *activity
         api.cuptiGetCallbackName(runtime ? CUPTI_CB_DOMAIN_RUNTIME_API : CUPTI_CB_DOMAIN_DRIVER_API, r->cbid, &name);
         return (struct record){.kind = API, TIMES(r), .name = name_index(batch, name), .values = {r->threadId}};
     }
-    case CUPTI_ACTIVITY_KIND_SYNCHRONIZATION: {
-        const CUpti_ActivitySynchronization *r = (const void *)activity;
-        bool has_query = r->type == CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE ||
-                         r->type == CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_STREAM_SYNCHRONIZE;
-        if (has_query && launches_was_query(r->correlationId)) break;
-        return (struct record){.kind = SYNC, TIMES(r), .stream = r->streamId, .values = {r->type}};
-    }
     case CUPTI_ACTIVITY_KIND_MARKER: {
         const CUpti_ActivityMarker2 *r = (const void *)activity;
         return (struct record){.kind = NVTX, .start_ns = r->timestamp, .end_ns = r->timestamp,
@@ -158,11 +149,9 @@ static void CUPTIAPI buffer_requested(uint8_t **buffer, size_t *size, size_t *ma
 }
 
 /* CUPTI runs on until the safepoint, and what it records after the window only shows the program being held. */
-static bool fit_to_window(struct record *record) {
-    record->start_ns += clock_offset_ns;
-    record->end_ns += clock_offset_ns;
-    if (record->kind == API || record->kind == SYNC) record->end_ns = MIN(record->end_ns, window_end_ns);
-    return record->start_ns < window_end_ns;
+static void batch_add(struct batch *batch, struct record record) {
+    if (record.kind == API || record.kind == SYNC) record.end_ns = MIN(record.end_ns, window_end_ns);
+    if (record.start_ns < window_end_ns) batch->records[batch->count++] = record;
 }
 
 static void send_records(uint8_t *buffer, size_t used) {
@@ -177,13 +166,29 @@ static void send_records(uint8_t *buffer, size_t used) {
         struct record record = convert(batch, activity);
         launches_describe(&record);
         /* Work that had not finished at the last flush has no times. */
-        if (record.start_ns && record.end_ns && fit_to_window(&record)) batch->records[batch->count++] = record;
+        if (record.start_ns && record.end_ns) {
+            record.start_ns += clock_offset_ns;
+            record.end_ns += clock_offset_ns;
+            batch_add(batch, record);
+        }
         if (batch->count == BATCH_RECORDS || batch->name_bytes > BATCH_NAME_BYTES - MAX_NAME_BYTES) {
             batch_send(batch);
             batch_clear(batch);
         }
     }
     if (batch) batch_send(batch);
+    free(batch);
+}
+
+static void send_waits(void) {
+    struct batch *batch = malloc(sizeof *batch);
+    if (!batch) return;
+    batch_clear(batch);
+    for (struct record record; waits_take(&record);) {
+        batch_add(batch, record);
+        if (batch->count == BATCH_RECORDS) batch_send(batch);
+    }
+    batch_send(batch);
     free(batch);
 }
 
@@ -206,16 +211,8 @@ static void align_clock(void) {
     clock_offset_ns = same ? 0 : after - (int64_t)theirs;
 }
 
-/* CUPTI makes a record of each query of an event or a stream, so a thread that polls would fill its buffers. */
-static void record_unfinished_queries(bool wanted) {
-    static bool turned_off;
-    if (api.cuptiActivityEnableAllSyncRecords && turned_off == wanted) api.cuptiActivityEnableAllSyncRecords(wanted);
-    turned_off = !wanted;
-}
-
 static void disable_activities(void) {
     launches_stop(subscriber);
-    if (api.cupti_version >= RECORDS_ALL_QUERIES_FROM) record_unfinished_queries(true);
     for (size_t i = 0; i < COUNT(ACTIVITIES); i++) {
         if (enabled[i]) api.cuptiActivityDisable(ACTIVITIES[i].theirs);
         enabled[i] = false;
@@ -255,7 +252,6 @@ CUptiResult recording_start(uint32_t kinds) {
     for (size_t i = 0; i < COUNT(ACTIVITIES) && !error; i++) {
         if (kinds & 1 << ACTIVITIES[i].ours) enabled[i] = !(error = api.cuptiActivityEnable(ACTIVITIES[i].theirs));
     }
-    if (!error && kinds & 1 << SYNC) record_unfinished_queries(false);
     if (!error) launches_start(subscriber, kinds);
     return error;
 }
@@ -265,7 +261,10 @@ void recording_end_window(int64_t time_ns) {
     launches_end_window();
 }
 
-void recording_flush(void) { api.cuptiActivityFlushAll(0); }
+void recording_flush(void) {
+    api.cuptiActivityFlushAll(0);
+    send_waits();
+}
 
 /* Forcing also takes the records of unfinished work, so it is the last resort. */
 void recording_flush_all(void) {
@@ -283,6 +282,7 @@ bool recording_may_finalize(void) { return !left_loaded; }
 bool recording_stop(bool finalize) {
     disable_activities();
     check_ownership();
+    send_waits();
     finalize = finalize && registered && !taken_over && !left_loaded;
     left_loaded |= registered && !finalize;
     if (subscriber) api.cuptiUnsubscribe(subscriber);

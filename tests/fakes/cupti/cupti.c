@@ -15,7 +15,7 @@ static uint8_t *buffer;
 static size_t size, used;
 static pid_t owner;
 static CUpti_CallbackFunc callback;
-static atomic_bool callbacks[CUPTI_DRIVER_TRACE_CBID_SIZE], skips_unfinished_queries;
+static atomic_bool callbacks[CUPTI_DRIVER_TRACE_CBID_SIZE];
 static atomic_int in_callback;
 
 /* What starting and finalizing do: they wait for the GPU, take every lock of malloc, and rewrite the graphs. */
@@ -37,8 +37,6 @@ static void deliver(void) {
 
 static void on_record(const void *record, size_t length) {
     if (!kinds[((CUpti_Activity *)record)->kind]) return;
-    const CUpti_ActivitySynchronization2 *wait = record;
-    if (wait->kind == CUPTI_ACTIVITY_KIND_SYNCHRONIZATION && wait->returnValue && skips_unfinished_queries) return;
     pthread_mutex_lock(&lock);
     if (used + SLOT_BYTES > size) deliver();
     if (!buffer && kinds[((CUpti_Activity *)record)->kind]) {
@@ -50,11 +48,14 @@ static void on_record(const void *record, size_t length) {
     pthread_mutex_unlock(&lock);
 }
 
-static void on_call(CUpti_CallbackId id, CUpti_ApiCallbackSite site, unsigned correlation) {
+static void on_call(CUpti_CallbackId id, CUpti_ApiCallbackSite site, unsigned correlation, void *parameters, uint64_t *kept) {
     if (!callbacks[id]) return;
+    CUpti_CallbackData call = {site, .functionParams = parameters, .context = fake_context(true),
+                               .correlationData = kept, .correlationId = correlation};
+    cuptiGetCallbackName(CUPTI_CB_DOMAIN_DRIVER_API, id, &call.functionName);
     in_callback++;
     errno = 0;
-    callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &(CUpti_CallbackData){site, .correlationId = correlation});
+    callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &call);
     if (errno) HARM("a callback changed errno");
     in_callback--;
 }
@@ -128,6 +129,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+    if (kind == CUPTI_ACTIVITY_KIND_SYNCHRONIZATION) HARM("this kind slows every call");
     if (kind == CUPTI_ACTIVITY_KIND_KERNEL) HARM("this kind serialises the GPU");
     if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE && fake_gpu.polls) HARM("whole graphs were asked for too late");
     if (getenv("FAKE_CUPTI_ERROR")) return atoi(getenv("FAKE_CUPTI_ERROR"));
@@ -160,7 +162,11 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const
     return *name = FAKE_CALLS(NAME) "cuOther", CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiActivityEnableAllSyncRecords(uint8_t on) { return skips_unfinished_queries = !on, 0; }
+CUptiResult cuptiGetStreamIdEx(CUcontext context, CUstream stream, uint8_t per_thread, uint32_t *id) {
+    if (stream || !context) HARM("a stream was looked up that had been destroyed, or with no context");
+    return *id = 7, CUPTI_SUCCESS;
+}
+
 CUptiResult cuptiGetVersion(uint32_t *version) { return *version = atoi(getenv("FAKE_CUPTI_VERSION") ?: "130001"), 0; }
 CUptiResult cuptiGetTimestamp(uint64_t *time) { return *time = fake_now(), 0; }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return set_kind(kind, false), 0; }

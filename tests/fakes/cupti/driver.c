@@ -101,10 +101,12 @@ CUresult cuInit(unsigned flags) {
 #define CALL(name, work) \
     do { \
         unsigned id = ++correlation; \
-        if (fake_gpu.on_call) fake_gpu.on_call(CUPTI_DRIVER_TRACE_CBID_##name, CUPTI_API_ENTER, id); \
+        uint64_t kept = 0; \
+        CUstream stream = NULL; \
+        if (fake_gpu.on_call) fake_gpu.on_call(CUPTI_DRIVER_TRACE_CBID_##name, CUPTI_API_ENTER, id, &stream, &kept); \
         uint64_t start = fake_now(); \
         work; \
-        if (fake_gpu.on_call) fake_gpu.on_call(CUPTI_DRIVER_TRACE_CBID_##name, CUPTI_API_EXIT, id); \
+        if (fake_gpu.on_call) fake_gpu.on_call(CUPTI_DRIVER_TRACE_CBID_##name, CUPTI_API_EXIT, id, &stream, &kept); \
         RECORD(CUpti_ActivityAPI, CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_DRIVER_TRACE_CBID_##name, TIMES(100), \
                .threadId = gettid()); \
     } while (0)
@@ -219,29 +221,25 @@ void fake_marker(const char *name, unsigned id, unsigned flags) {
 
 CUresult cuCtxSynchronize(void) {
     if (captures) HARM("a capture made cuCtxSynchronize fail");
-    while (fake_now() < fake_gpu.busy_until) continue;
-    CALL(cuCtxSynchronize,
-         RECORD(CUpti_ActivitySynchronization2, CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
-                CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_CONTEXT_SYNCHRONIZE, TIMES(500), .streamId = -1));
+    CALL(cuCtxSynchronize, while (fake_now() < fake_gpu.busy_until) continue);
     return CUDA_SUCCESS;
 }
 
-#define WAIT(type, ...) \
-    RECORD(CUpti_ActivitySynchronization2, CUPTI_ACTIVITY_KIND_SYNCHRONIZATION, \
-           CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_##type##_SYNCHRONIZE, TIMES(500), __VA_ARGS__)
-
-void fake_wait_for_stream(void) { CALL(cuStreamSynchronize, WAIT(STREAM, .streamId = 7)); }
-void fake_wait_for_event(void) { CALL(cuEventSynchronize, WAIT(EVENT, .streamId = -1)); }
+/* Another thread destroys the stream meanwhile. */
+void fake_wait_for_stream(void) { CALL(cuStreamSynchronize, stream = (CUstream)0xdead); }
+void fake_wait_for_event(void) { CALL(cuEventSynchronize, ); }
+void fake_make_stream_wait(void) { CALL(cuStreamWaitEvent, ); }
 
 void fake_poll(void) {
-    CALL(cuEventQuery, WAIT(EVENT, .streamId = -1, .returnValue = CUDA_ERROR_NOT_READY));
-    CALL(cuEventQuery, WAIT(EVENT, .streamId = -1));
-    CALL(cuStreamQuery, WAIT(STREAM, .streamId = 7));
+    CALL(cuEventQuery, );
+    CALL(cuStreamQuery, );
 }
 
 /* Another thread launches meanwhile, this many calls later. */
-void fake_wait_overtaken(unsigned calls) {
-    CALL(cuStreamSynchronize, correlation += calls - 1; fake_launch_captured(); WAIT(STREAM, .streamId = 7));
+void fake_wait_overtaken(unsigned calls) { CALL(cuStreamSynchronize, correlation += calls - 1; fake_launch_captured()); }
+
+void fake_wait_often(int times) {
+    while (times--) fake_wait_for_event();
 }
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {

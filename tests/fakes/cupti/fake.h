@@ -18,7 +18,7 @@
 /* The driver tells CUPTI what happens through these. */
 extern struct fake_gpu {
     void (*_Atomic on_record)(const void *, size_t);
-    void (*_Atomic on_call)(CUpti_CallbackId, CUpti_ApiCallbackSite, unsigned correlation);
+    void (*_Atomic on_call)(CUpti_CallbackId, CUpti_ApiCallbackSite, unsigned correlation, void *parameters, uint64_t *kept);
     atomic_bool subscribed, attached, whole_graphs, disabled, graph_ran_disabled;
     _Atomic(CUcontext) kernel_waits_in;
     atomic_int finalized, polls, in_graph_call, markers, free_mib;
@@ -32,7 +32,8 @@ extern struct fake_gpu {
 #define FAKE_CALLS(X) \
     X(cuLaunchKernel) X(cuLaunchKernel_ptsz) X(cuLaunchKernelEx) X(cuLaunchCooperativeKernel) X(cuLaunchHostFunc) \
     X(cuGraphLaunch) X(cuGraphInstantiateWithFlags) X(cuMemcpyHtoDAsync_v2) X(cuMemcpyDtoH_v2) X(cuMemsetD8_v2) \
-    X(cuCtxSynchronize) X(cuStreamSynchronize) X(cuEventSynchronize) X(cuEventQuery) X(cuStreamQuery)
+    X(cuCtxSynchronize) X(cuStreamSynchronize) X(cuEventSynchronize) X(cuEventQuery) X(cuStreamQuery) \
+    X(cuStreamWaitEvent)
 
 void fake_inject(void);
 CUcontext fake_context(bool primary);

@@ -75,6 +75,8 @@ def test_waits_are_recorded_and_queries_are_not_without_launches_too(job, record
             for label in (*WAITS, "queries")
         }
         assert all(WAITS[label] in waits[label] for label in WAITS), (kinds, waits)
+        streams = "SELECT DISTINCT stream FROM syncs WHERE kind = 3 INTERSECT SELECT stream FROM copies"
+        assert recorder.rows(streams) and recorder.rows("SELECT 1 FROM syncs WHERE kind = 2 AND stream > 0")
         assert waits["queries"] == {"Sync: context"}, kinds  # each stretch ends with that wait
 
 

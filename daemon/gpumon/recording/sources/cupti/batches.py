@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpumon.recording.sources.cupti.frames import LaunchFrames
 from gpumon.recording.sources.cupti.wire import AgentRecord, AgentRecords, WireKind
-from gpumon.traces.kinds import CALLS, CUPTI_KINDS, KERNELS, RANGES, SYNCS, RecordKind
+from gpumon.traces.kinds import CALLS, CUPTI_KINDS, KERNELS, RANGES, RecordKind
 from gpumon.traces.sink import RecordBatch
 
 MAX_DEVICES = 64
@@ -17,7 +17,6 @@ RECORD = np.dtype(AgentRecord)
 _MAX_BYTES = 1 << 44
 _MAX_OPEN_RANGES = 4096
 _MARK, _RANGE_START, _RANGE_END = 1, 2, 4
-_NO_STREAM = 0xFFFFFFFF
 _API_SUFFIX = re.compile(r"(_v\d+|_ptsz|_ptds)+$")
 
 _KINDS: dict[int, RecordKind] = {WireKind[kind.word.upper()]: kind for kind in CUPTI_KINDS}
@@ -89,8 +88,6 @@ class Batcher:
         if kind.has("name"):
             used, columns["name"] = np.unique(columns["name"], return_inverse=True)
             names = [self._name(kind, symbols[index]) for index in used.tolist()]
-        if kind is SYNCS:
-            columns["stream"][columns["stream"] == _NO_STREAM] = 0
         if kind is RANGES:
             return self._ranges(columns, names)
         return RecordBatch(pid=self._pid, table=kind.table, columns=columns, names=names)

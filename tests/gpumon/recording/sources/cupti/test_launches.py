@@ -18,7 +18,7 @@ from gpumon.traces.operations import OperationKind
 from gpumon.traces.writer import TraceFile
 from tests.fakes.pythons import OWN_PYTHON, VERSIONS, job_folder  # noqa: F401
 from tests.fakes.targets.build import HERE, sanitized_agent
-from tests.fakes.targets.fixtures import NOBODY, Program, needs_root, query
+from tests.fakes.targets.fixtures import NOBODY, Program, needs_root, query, until
 from tests.gpumon.recording.sources.stacks.recording import await_samples
 
 RUNNER, JOB = HERE / "python_cuda.py", HERE / "launching.py"
@@ -172,22 +172,45 @@ def test_a_launched_command_with_a_filter_of_its_own_is_not_killed(cuda_fakes, t
 
 
 @pytest.mark.parametrize("kinds", [DEFAULT_KINDS, frozenset({"sync"})], ids=["default", "sync alone"])
-@pytest.mark.parametrize("version", ["26", "130001"])
-def test_a_query_is_not_recorded_as_a_wait(cuda_process, recorder, kinds, version):
-    target = cuda_process(env={"FAKE_CUPTI_VERSION": version})
+def test_a_query_is_not_recorded_as_a_wait(cuda_process, recorder, kinds):
+    target = cuda_process()
     recorder.start(target, kinds=kinds)
     target.do("poll", "wait", "poll", "sync", "poll")
     assert recorder.finish().dropped == 0
-    waits = [SYNC_KINDS[kind] for (kind,) in recorder.rows("SELECT kind FROM syncs ORDER BY start_ns")]
-    assert waits == ["stream", "event", "context"]
+    waits = recorder.rows("SELECT kind, stream FROM syncs ORDER BY start_ns")
+    assert [(SYNC_KINDS[kind], stream) for kind, stream in waits] == [
+        ("stream", 7),
+        ("event", 0),
+        ("context", 0),
+    ]
 
 
-def test_a_wait_that_outlasts_its_note_is_kept_and_a_query_in_an_old_notes_place_is_not(start, recorder):
+def test_a_wait_keeps_its_line_and_stream_however_many_calls_overtake_it(start, recorder):
     job = start()
     recorder.start(job)
-    job.do("cuda.fake_wait_overtaken(2**20)", "cuda.fake_wait_overtaken(2**20 - 3)", "cuda.fake_poll()")
+    job.do("cuda.fake_wait_overtaken(2**20)", "cuda.fake_make_stream_wait()")
     recorder.finish()
-    assert recorder.rows("SELECT frame > 0 FROM syncs ORDER BY start_ns") == [(0,), (1,)]
+    waits = recorder.rows("SELECT kind, stream, frame > 0 FROM syncs ORDER BY start_ns")
+    assert waits == [(SYNC_KINDS.index("stream"), 7, 1), (SYNC_KINDS.index("stream wait"), 7, 1)]
+
+
+def test_each_wait_of_several_threads_is_recorded_once_or_counted_as_dropped(start, recorder):
+    job = start()
+    recorder.start(job)
+    pool = "__import__('multiprocessing.pool').pool.ThreadPool(4)"
+    job.do(f"len({pool}.map(cuda.fake_wait_often, [50_000] * 4))")
+    dropped = recorder.finish().dropped
+    ((count, different),) = recorder.rows("SELECT count(*), count(DISTINCT correlation) FROM syncs")
+    assert count == different == 200_000 - dropped and count >= 2**17
+
+
+def test_a_wait_that_outlasts_the_window_keeps_its_line(start, recorder):
+    job = start()
+    recorder.start(job)
+    job.send("cuda.fake_launch_long(700, 0), cuda.cuCtxSynchronize()")
+    until(lambda: recorder.session.progress().records)
+    recorder.finish()
+    assert recorder.rows("SELECT frame > 0 FROM syncs") == [(1,)]
 
 
 def test_a_sub_interpreter_gets_its_own_line_or_the_line_that_entered_it(start, recorder, python, cuda_fakes):
@@ -271,9 +294,9 @@ def test_without_the_word_only_waits_have_callbacks_and_nothing_is_left_from_an_
 ):
     job = start()
     for kinds, callbacks in (
-        (DEFAULT_KINDS, 11),
+        (DEFAULT_KINDS, 12),
         (frozenset({"kernels"}), 0),
-        (DEFAULT_KINDS - {"launches"}, 3),
+        (DEFAULT_KINDS - {"launches"}, 4),
     ):
         recorder.start(job, kinds=kinds)
         assert job.do("every_call()", "cupti.fake_callbacks_enabled()") == callbacks
