@@ -72,7 +72,7 @@ def measure(kind, args, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", default=["train", "launches"], help="of tests/gpu/jobs/training.py"
+        "jobs", nargs="*", default=["train", "launches", "products"], help="of tests/gpu/jobs/training.py"
     )
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--most-runs", type=int, default=60)

@@ -12,15 +12,16 @@ static _Atomic enum python_support support;
 #define OBJECTS .thread_next = 8, .thread_interpreter = 16, .object_type = 8, .bytes_length = 16, .bytes_data = 32, \
                 .text_length = 16, .text_state = 32, .text_width_bit = 2
 
-/* From the headers of 3.10, 3.11 and 3.12, for 64-bit machines. */
+/* From the headers of 3.10, 3.11 and 3.12, for 64-bit machines. From 3.11 on, `code_name` is the qualified
+ * name, as py-spy gives it, so that a line has one name whether it launched or was sampled. */
 static const struct layout UNPUBLISHED[] = {
     {OBJECTS, .thread_frame = 24, .frame_previous = 24, .frame_code = 32, .frame_instruction = 96, .code_file = 104,
      .code_name = 112, .code_lines = 120, .code_first_line = 40, .text_ascii_data = 48, .text_wide_data = 72},
     {OBJECTS, .thread_frame = 56, .has_cframe = true, .cframe_frame = 8, .frame_previous = 48, .frame_code = 32,
-     .frame_instruction = 56, .code_file = 112, .code_name = 120, .code_lines = 136, .code_first_line = 72,
+     .frame_instruction = 56, .code_file = 112, .code_name = 128, .code_lines = 136, .code_first_line = 72,
      .code_bytecode = 184, .text_ascii_data = 48, .text_wide_data = 72},
     {OBJECTS, .thread_frame = 56, .has_cframe = true, .cframe_frame = 0, .frame_previous = 8, .frame_code = 0,
-     .frame_instruction = 56, .frame_owner = 70, .code_file = 112, .code_name = 120, .code_lines = 136,
+     .frame_instruction = 56, .frame_owner = 70, .code_file = 112, .code_name = 128, .code_lines = 136,
      .code_first_line = 68, .code_version = 92, .code_bytecode = 192, .text_ascii_data = 40, .text_wide_data = 56},
 };
 
@@ -39,7 +40,7 @@ static const struct {
     {&python.at.frame_owner, {264, 288, 352}},
     {&python.at.frame_bytecode_index, {0, 304, 368}},
     {&python.at.code_file, {280, 320, 384}},
-    {&python.at.code_name, {288, 328, 392}},
+    {&python.at.code_name, {296, 336, 400}},
     {&python.at.code_lines, {304, 344, 408}},
     {&python.at.code_first_line, {312, 352, 416}},
     {&python.at.code_bytecode, {344, 384, 448}},

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol, TypeVar
 
 from gpumon.analysis.findings import Location
-from gpumon.analysis.sites import Site, SourceLine, line_of, site_of
+from gpumon.analysis.sites import Site, SourceLine, is_framework, line_of, site_of
 from gpumon.traces.sampled import Frame
 from gpumon.traces.samples import Samples
 
@@ -74,7 +74,7 @@ def main_line(shares: Sequence[_Share], least: float = 0) -> tuple[int, list[_Sh
 def blamed_line(samples: Samples, times: Mapping[int, float]) -> BlamedLine | None:
     """`times` are by innermost frame, where 0 is no stack."""
     sites = ((site_of(samples.stack(frame)), time) for frame, time in times.items())
-    shares = [_FrameTime(site, time) for site, time in sites if site.own]
+    shares = [_FrameTime(site, time) for site, time in sites if site.own and not is_framework(site.own[-1])]
     known = sum(share.total for share in shares)
     if not known or known < _KNOWN_RATIO * sum(times.values()):
         return None

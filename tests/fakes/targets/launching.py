@@ -11,11 +11,15 @@ import threading
 import time
 
 
+def _name_of(code):
+    return getattr(code, "co_qualname", code.co_name)
+
+
 def here(label="line"):
     """The whole stack of the caller, as Python itself gives it."""
     frame, stack = sys._getframe(1), []
     while frame:
-        stack.append(f"{frame.f_code.co_filename}:{frame.f_code.co_name}:{frame.f_lineno}")
+        stack.append(f"{frame.f_code.co_filename}:{_name_of(frame.f_code)}:{frame.f_lineno}")
         frame = frame.f_back
     return kernel(f"{label} " + " ".join(reversed(stack[:256])))
 
@@ -147,7 +151,8 @@ def bad_pointers():
     libc.mprotect(ctypes.c_size_t(closed), 4096, 1)
     table = code.co_linetable
     pointers = [_place_of(_running(sys._getframe(1)), frame, 96), _place_of(id(code), frame)]
-    pointers += [_place_of(id(field), id(code)) for field in (code.co_filename, code.co_name, table)]
+    pointers += [_place_of(id(field), id(code)) for field in (code.co_filename, table)]
+    pointers.append(pointers[-1] - 8)  # the name, which is the qualified one from 3.11
     values = [8, closed + 4096, closed + 4088, 0x4141414141414141, 2**64 - 8, id(libc)]
     cases = [(place, value) for place in pointers for value in values]
     cases += [(pointers[0], frame), (id(table) + object.__basicsize__, 2**40)]

@@ -1,6 +1,7 @@
 """A PyTorch job that runs until its input closes, and answers each line with its steps and its clock.
 
-`python training.py [train | launches | hold]`: a transformer, a loop of tiny kernels, or idle memory.
+`python training.py [train | launches | products | hold]`: a transformer, a loop of tiny kernels, products
+that reach the power cap, or idle memory.
 """
 
 import os
@@ -37,6 +38,11 @@ def launches():
     return step
 
 
+def products():
+    left = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return lambda: [left @ left for _ in range(20)]
+
+
 def hold():
     held = torch.ones(2**30, device="cuda")
     return lambda: time.sleep(0.1) or held
@@ -48,7 +54,9 @@ def answer():
     os._exit(0)
 
 
-step = {"train": train, "launches": launches, "hold": hold}[sys.argv[1] if sys.argv[1:] else "train"]()
+step = {"train": train, "launches": launches, "products": products, "hold": hold}[
+    sys.argv[1] if sys.argv[1:] else "train"
+]()
 progress = (0, time.monotonic())
 while True:
     step()

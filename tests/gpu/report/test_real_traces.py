@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from gpumon.traces.loading import load
-from gpumon.traces.model import seconds
 from tests.gpumon.analysis import recorded
 
 pytestmark = pytest.mark.gpu
@@ -57,15 +55,6 @@ def trace_both_forms(folder, planted, rule):
 def test_a_planted_problem_ranks_first_and_its_fix_gains_no_more_than_the_bound(folder, planted, rule):
     trace_both_forms(folder, planted, rule)
     recorded.check_planted(folder, rule, noise_ratio=0.02)
-
-
-@pytest.mark.parametrize("rule", [rule for rule in recorded.PLANTED if rule.startswith("occupancy")])
-def test_higher_occupancy_gains_a_tenth_of_the_time_or_more(folder, planted, rule):
-    """A rule that passes can be marked as proven."""
-    works = (load(path).gpu for path in trace_both_forms(folder, planted, rule))
-    before, after = (seconds(work.end.max() - work.start[0]) for work in works)
-    print(f"{rule}: the fix gained {1 - after / before:.1%}")
-    assert after <= 0.9 * before
 
 
 def test_occupancy_equals_cudas(folder, planted):

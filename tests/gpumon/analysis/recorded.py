@@ -34,8 +34,7 @@ def check_planted(folder, rule, noise_ratio=0):
     assert first.rule == rule
     assert rule not in [finding.rule for finding in advise(fixed).findings]
     assert before - after <= first.max_saving_seconds + noise_ratio * before
-    # The kernel of the occupancy programs ran no faster for more resident threads, on an H100.
-    assert after < before or rule.startswith("occupancy")
+    assert after < 0.9 * before
 
 
 def check_occupancy(folder):

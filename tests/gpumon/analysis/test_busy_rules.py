@@ -295,9 +295,11 @@ def test_a_rule_points_at_the_launches_at_fault(trace, rule, launch):
     assert hit.culprits.tolist() == [False, True, True, False]
 
 
-def test_occupancy_ranks_below_a_smaller_finding_whose_fix_is_proven(trace):
-    trace.kernel(0, 1000, registers=128)
-    assert savings(run(trace, [(FLOAT32, 200)])) == [("no-tensor-cores", 200), ("occupancy-registers", 750)]
+def test_throttling_ranks_below_a_smaller_finding_whose_fix_is_proven(trace):
+    trace.kernel(0, 9000)
+    for sample in range(10):
+        trace.reading(sample * 1000, "clock_event_active.power_cap", True)
+    assert savings(run(trace, [(FLOAT32, 1000)])) == [("no-tensor-cores", 1000), ("throttling", 10_000)]
 
 
 names = st.sampled_from([ADD, PRODUCT, UNALIGNED, FLOAT32, SOFTMAX, SOFTMAX_BACKWARD, LAYOUT, *dict(ADAM)])

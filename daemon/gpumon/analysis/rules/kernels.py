@@ -113,7 +113,6 @@ def _occupancy_rule(limit: Limit, cause: str, fix_cuda: str, fix_pytorch: str) -
         fix_cuda=fix_cuda,
         fix_pytorch=fix_pytorch,
         section="occupancy",
-        proven=False,
         needs=_NEEDS,
     )
 

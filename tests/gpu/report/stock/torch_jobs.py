@@ -164,15 +164,11 @@ def generate(tick):
     )
     model = build(transformers.AutoModelForCausalLM, config, dtype=torch.bfloat16).eval()
     prompts = torch.randint(30000, (8, 32), device=DEVICE)
-    # Given a static cache, `generate` compiles the model with mode="reduce-overhead".
-    cache = (
-        transformers.StaticCache(config, max_cache_len=160) if {"graphs", "compiled"} & set(FIXES) else None
-    )
+    if "graphs" in FIXES:
+        return decode_in_a_graph(tick, model, prompts)
 
     def complete(*processors):
-        model.generate(prompts, max_new_tokens=128, past_key_values=cache, logits_processor=list(processors))
-        if cache is not None:
-            cache.reset()
+        model.generate(prompts, max_new_tokens=128, logits_processor=list(processors))
 
     def count(_, scores):
         tick()
@@ -181,6 +177,24 @@ def generate(tick):
     complete()  # cuDNN plans its attention anew for each length that it has not seen
     while True:
         complete(count)
+
+
+@torch.no_grad()
+def decode_in_a_graph(tick, model, prompts):
+    """`generate` would put only the model in a graph, and launch the choice of a token kernel by kernel."""
+    cache = transformers.StaticCache(model.config, max_cache_len=160)
+
+    def choose(tokens):
+        return model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+
+    replay = torch.compile(choose, mode="reduce-overhead")
+    while True:
+        tokens = choose(prompts)
+        for _ in range(127):
+            tick()
+            tokens = replay(tokens).clone()
+        tick()
+        cache.reset()
 
 
 @contextmanager
