@@ -3,12 +3,19 @@
 import sys
 import time
 
+LATE_SECONDS = 5.0
+
 
 def uptime() -> float:
     """Seconds since the machine started, on the clock by which Linux gives a process's start."""
     if sys.platform == "linux":
         return time.clock_gettime(time.CLOCK_BOOTTIME)
     return time.monotonic()
+
+
+def longest_step(interval: float) -> float:
+    """Any longer time between two samples is a gap, of which nothing is known."""
+    return 2 * interval + LATE_SECONDS
 
 
 def boot_id(procfs: str = "/proc") -> str | None:

@@ -36,12 +36,13 @@ class LocalSource:
         self._supervisor = Supervisor(interval, names, window, fork=fork)
         # These load while the worker starts.
         from gpumon.health.judge import Judge
+        from gpumon.health.symptoms import SymptomDetector
         from gpumon.owners.stage import Owners
 
-        self._owners, self._judge = Owners(), Judge()
+        self._owners, self._symptoms, self._judge = Owners(), SymptomDetector(interval), Judge()
 
     def read(self) -> Snapshot:
-        return self._judge(self._owners(self._supervisor.read()))
+        return self._judge(self._symptoms(self._owners(self._supervisor.read())))
 
     def close(self) -> None:
         self._supervisor.close()

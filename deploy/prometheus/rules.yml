@@ -155,6 +155,26 @@ groups:
             {{ with $labels.slurm_job }}job {{ . }}{{ else }}pod {{ or $labels.exported_pod $labels.pod }}{{ end }}
             holds it.
           action: Ask its owner to end the job, or to ask for fewer GPUs.
+      # The daemon has already waited for --stalled-after. The first series adds the command that names the job.
+      - alert: GpuBusyButStalled
+        expr: |
+          gpumon_gpu_symptom_info{flag="busy_but_stalled"}
+          or on (job, instance, uuid) gpumon_gpu_flag{flag="busy_but_stalled"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            GPU {{ $labels.gpu }} of {{ $labels.instance }} is fully utilized with no real activity: its job is hung, or waits.
+          action: Run `{{ or $labels.command (print "gpumon why -i " $labels.gpu) }}` on the node.
+      - alert: GpuSlowerThanPeers
+        expr: gpumon_gpu_symptom_info{flag="slower_than_peers"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            GPU {{ $labels.gpu }} of {{ $labels.instance }} is slower than the others of its model in its job:
+            compare their {{ $labels.reading }}.
+          action: Run `{{ $labels.command }}` on the node.
 
   # A few series a node: what to federate, or to keep for years.
   - name: gpumon-records
@@ -222,6 +242,15 @@ groups:
               ) / 300 >= 0
               unless resets(gpumon_workload_unknown_seconds_total[5m]) > 0
               or rate(gpumon_workload_unknown_seconds_total[5m])))
+      - record: owner:gpumon_workload_stalled_seconds:rate5m
+        expr: |
+          sum by (user, namespace, exported_namespace) (
+            avg by (instance, user, namespace, exported_namespace, pod, exported_pod, slurm_job) (
+              (max_over_time(gpumon_workload_stalled_seconds_total[5m])
+                - (gpumon_workload_stalled_seconds_total offset 5m or min_over_time(gpumon_workload_stalled_seconds_total[5m]))
+              ) / 300 >= 0
+              unless resets(gpumon_workload_stalled_seconds_total[5m]) > 0
+              or rate(gpumon_workload_stalled_seconds_total[5m])))
       - record: owner:gpumon_workload_energy_joules:rate5m
         expr: |
           sum by (user, namespace, exported_namespace) (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as models
 
+from gpumon.model.health import SLOWER, STALLED
 from grafana.source.panels import DATASOURCE, RATIO, Column, Panel, cell, link, table
 
 OWNER = ("user", "namespace", "pod", "slurm_job")
@@ -77,6 +78,31 @@ def owned(query: Callable[[str], str], namespaces: str = ".*") -> str:
         renamed = f'label_replace({renamed}, "{label}", "$1", "exported_{label}", "(.*)")'
     plain = query(f'exported_namespace="",namespace=~"{namespaces}"')
     return f"({plain} or {renamed})"
+
+
+def symptom_table(matchers: str) -> Panel:
+    keys = "instance, gpu, flag"
+    info = f"gpumon_gpu_symptom_info{{{matchers}}}"
+
+    def figure(name: str, flag: str) -> str:
+        flagged = f'gpumon_gpu_symptom_info{{{matchers},flag="{flag}"}}'
+        values = f"gpumon_gpu_{name}{{{matchers}}}"
+        return f"max by ({keys}) ({flagged} * ignoring (flag, reading, command) group_left {values})"
+
+    return table(
+        "Stalled and slow GPUs",
+        "GPUs that are fully utilized with no real activity, or slower than the others of their model in "
+        "their job. Run the command on the node to find the cause.",
+        ("instance", "gpu", "flag", "reading", "command"),
+        [
+            Column("", f"group by ({keys}, reading, command) ({info})"),
+            Column("Stalled for", figure("stalled_seconds", STALLED), "s"),
+            Column("Clock against peers", figure("peer_clock_ratio", SLOWER), RATIO, may_be_unknown=False),
+        ],
+        {"instance": link("This node", "node", instance=cell("instance"))},
+        sort="Stalled for",
+        height=6,
+    ).no_value("-")
 
 
 def process_table(matchers: str, namespaces: str = ".*", height: int = 8) -> Panel:

@@ -2,8 +2,9 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
+from gpumon.model.health import SLOWER, STALLED
 from gpumon_cli.cluster.model import FREE_BELOW_RATIO
-from grafana.source.boards import board, nodes_variable
+from grafana.source.boards import board, nodes_variable, symptom_table
 from grafana.source.panels import RATIO, Column, Panel, cell, graph, link, stat, table
 
 NODES = 'instance=~"$nodes"'
@@ -27,6 +28,11 @@ def compared(name: str) -> str:
     """Over the GPUs that give both utilization and SM activity, so that the means can be compared."""
     other = "sm_active_ratio" if name == "utilization_ratio" else "utilization_ratio"
     return f"{gpu(name)} and {gpu(other)}"
+
+
+def flagged(pattern: str) -> str:
+    matcher = f'flag=~"{pattern}"'
+    return f"group by ({EACH}) ({gpu('flag', matcher)} == 1)"
 
 
 def count(series: str) -> str:
@@ -53,7 +59,7 @@ FULLY_READ = (
 FREE = f"({NOT_TAKEN}) and on ({EACH}) ({FULLY_READ})"
 UNKNOWN = f"({NOT_TAKEN}) unless on ({EACH}) ({FULLY_READ})"
 UNHEALTHY = f"group by ({EACH}) ({gpu('problem')} or {gpu('up')} == 0)"
-IDLE = f"group by ({EACH}) (" + gpu("flag", 'flag=~".*_idle"') + " == 1)"
+IDLE = flagged(".*_idle")
 TO_NODE = {"instance": link("This node", "node", instance=cell("instance"))}
 
 
@@ -73,13 +79,17 @@ def _stats() -> list[Panel]:
              alarm="red"),
         stat("Unreachable nodes", "Daemons that Prometheus can't scrape. Their GPUs are in no total.",
              count(f"group by (instance) ({UNREACHABLE})"), alarm="red"),
+        stat("Stalled GPUs", "GPUs fully utilized with no real activity: their job is hung, or waits.",
+             count(flagged(STALLED)), alarm="yellow"),
+        stat("Slow GPUs", "GPUs that are slower than the others of their model in their job.",
+             count(flagged(SLOWER)), alarm="yellow"),
         stat("Utilization, all GPUs",
              "Mean share of time that any kernel ran. GPUs under MIG don't report it.",
-             f"avg({gpu('utilization_ratio')})", RATIO).span(5),
-        stat("Memory used", "GPU memory allocated.", summed("memory_used_bytes"), "bytes").span(5),
-        stat("Memory in all", "GPU memory installed.", summed("memory_total_bytes"), "bytes").span(5),
+             f"avg({gpu('utilization_ratio')})", RATIO).span(3),
+        stat("Memory used", "GPU memory allocated.", summed("memory_used_bytes"), "bytes").span(3),
+        stat("Memory in all", "GPU memory installed.", summed("memory_total_bytes"), "bytes").span(3),
         stat("Power", "Drawn by the GPU boards, without their hosts.", summed("power_watts"),
-             "watt").span(5),
+             "watt").span(3),
         stat("GPUs with SM activity", "Hopper and newer, without MIG. The means beside it cover these.",
              count(f"group by ({EACH}) ({compared('sm_active_ratio')})")).span(6),
         stat("Their utilization", "Mean share of time that any kernel ran, on the GPUs with SM activity.",
@@ -125,6 +135,7 @@ def _problems() -> list[Panel]:
     unread = f'gpumon_scheduler_info{{{NODES},state=~"forbidden|error"}}'
     unread = f'label_replace({unread}, "cause", "$1-allocations-unknown", "scheduler", "(.*)")'
     problems = f"{gpu('problem')} or gpumon_node_problem{{{NODES}}} or {down} or {unread}"
+    others = f'flag!~"{STALLED}|{SLOWER}"'
     # fmt: off
     return [
         table("Problems", "What is wrong now. A row without a GPU is the node's own problem.",
@@ -133,8 +144,9 @@ def _problems() -> list[Panel]:
               TO_NODE, sort="Status", width=12).no_value("-"),
         table("Idle and misused GPUs", "GPUs that are held but do no work, or used without an allocation.",
               ("instance", "gpu", "flag"),
-              [Column("", f"group by (instance, gpu, flag) ({gpu('flag')} == 1)")],
+              [Column("", f"group by (instance, gpu, flag) ({gpu('flag', others)} == 1)")],
               TO_NODE, width=12).no_value("-"),
+        symptom_table(NODES),
     ]
     # fmt: on
 
@@ -157,6 +169,7 @@ def _inventory() -> list[Panel]:
                by_node("Free", "count", FREE),
                Column("Unknown", f"count by (instance) ({UNKNOWN}) or 0 * {per_node('up')}"),
                by_node("Held idle", "count", IDLE),
+               by_node("Stalled", "count", flagged(STALLED)),
                by_node("Utilization", "avg", gpu("utilization_ratio"), RATIO),
                Column("SM activity", f"avg by (instance) ({gpu('sm_active_ratio')}) {unless_mixed}", RATIO),
                Column("Memory used", per_node("memory_used_bytes"), "bytes"),
@@ -178,7 +191,7 @@ def dashboard() -> Dashboard:
     return board(
         "fleet",
         "Fleet",
-        "Capacity, real activity, power, and the GPUs that are unhealthy or idle.",
+        "Capacity, real activity, power, and the GPUs that are unhealthy, stalled or idle.",
         [nodes_variable("nodes", many=True)],
         [*_stats(), *_problems(), *_graphs(), *_inventory()],
     )

@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from gpumon.fields import GROUPS, READINGS, Reading
-from grafana.source.boards import OWNER, board, nodes_variable, owned, process_table, variable
+from grafana.source.boards import OWNER, board, nodes_variable, owned, process_table, symptom_table, variable
 from grafana.source.panels import RATIO, Column, Panel, cell, graph, link, table
 
 HERE = 'instance="$instance",gpu=~"$gpu"'
@@ -83,6 +83,7 @@ def _overview() -> list[Panel]:
                Column("Last", f"max by ({xid}) ({gpu('xid_last_timestamp_seconds')}) * 1000",
                       "dateTimeAsIso")],
               sort="Last", width=16, height=6).no_value("-"),
+        symptom_table(HERE),
         *(_reading_panel(READINGS[name]) for name in HEADLINES),
         graph("Throttling", "Share of time that a reason held the clocks down. A power cap is no fault.",
               {"GPU {{gpu}} {{reason}}": f"rate({throttled}[$__rate_interval]) > 0"}, RATIO)

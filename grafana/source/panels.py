@@ -23,7 +23,7 @@ class Column(NamedTuple):
     title: str
     query: str
     unit: str = "none"
-    may_be_unknown: bool = False  # as a ratio always may; otherwise an empty cell means none
+    may_be_unknown: bool | None = None  # by default only a ratio may; otherwise an empty cell means none
 
 
 def link(title: str, uid: str, **variables: str) -> dashboard.DashboardLink:
@@ -124,7 +124,7 @@ def table(
         panel.with_target(_query(place, column.query).instant().format(PromQueryFormat.TABLE))
         if column.title:
             settings = [models.DynamicConfigValue("unit", column.unit)]
-            if column.may_be_unknown or column.unit == RATIO:
+            if column.unit == RATIO if column.may_be_unknown is None else column.may_be_unknown:
                 settings.append(models.DynamicConfigValue("noValue", UNKNOWN))
             panel.override_by_name(column.title, settings)
     for label, target in links.items():

@@ -31,15 +31,17 @@ def total(counter: str, by: Sequence[str] = ()) -> str:
 def _account(*by: str) -> list[Column]:
     held, unknown = total("gpu_seconds", by), total("unknown_seconds", by)
     known = f"({held} - {unknown} > 0.001)"  # above rounding errors
+    stall_known = f"({total('stall_known_seconds', by)} > 0)"
 
-    def hours(title: str, counter: str) -> Column:
-        return Column(title, f"{total(counter, by)} / 3600 and {known}", "short", may_be_unknown=True)
+    def hours(title: str, counter: str, where: str = known) -> Column:
+        return Column(title, f"{total(counter, by)} / 3600 and {where}", "short", may_be_unknown=True)
 
     return [
         Column("GPU-hours", f"{held} / 3600", "short"),
         hours("Wasted hours", "wasted_seconds"),
         hours("Idle hours", "idle_seconds"),
         Column("Busy", f"clamp_max({total('busy_seconds', by)} / {known}, 1)", RATIO),
+        hours("Stalled hours", "stalled_seconds", stall_known),
         Column("Unknown hours", f"{unknown} / 3600", "short"),
         Column("Energy", f"{total('energy_joules', by)} / 3600", "watth"),
     ]
@@ -62,6 +64,7 @@ def _panels() -> list[Panel]:
         "GPU time held and not used. Time whose use is unknown is not counted.",
         "The part of the waste in which no work at all was done.",
         "Share spent working, of the time held whose use is known.",
+        "The part of the busy time in which a GPU only waited, as in a hung job. It is no part of the waste.",
         "GPU time held whose use can't be measured, as under MIG before Hopper.",
         "Energy that the workloads' GPUs used.",
     )
@@ -74,7 +77,7 @@ def _panels() -> list[Panel]:
           for column, about in zip(_account(), abouts, strict=True)),
         stat("Nodes with unknown allocations",
              "On these, a GPU that a job was given and does not use is missing from its hours.",
-             f"count({unread}) or vector(0)", alarm="yellow").span(6),
+             f"count({unread}) or vector(0)", alarm="yellow").span(3),
         table("By user", "Use in the time range, the worst waste first.", ("user",), _account("user"),
               {"user": to_user}, sort="Wasted hours", width=12),
         table("By namespace", "Use in the time range, the worst waste first. Work in no pod has none.",

@@ -34,7 +34,13 @@ VARIANTS = {
     },
     "tuned": {
         "image": {"repository": "mine/gpumon", "tag": 2, "pullSecrets": [{"name": "pull"}]},
-        "settings": {"dcgm_names": 4.8, "expected-gpus": 8, "history": False, "idle_after": "10m"},
+        "settings": {
+            "dcgm_names": 4.8,
+            "expected-gpus": 8,
+            "history": False,
+            "idle_after": "10m",
+            "stalled-after": "5m",
+        },
         "port": 9400,
         "listenHost": "[::]",
         "allowedHosts": ["gpus.example.com"],
@@ -193,8 +199,8 @@ def test_the_daemon_takes_the_flags_and_finds_their_paths_mounted(render, settin
 
 def test_settings_reach_the_daemon_as_typed(render, settings_of, helm):
     chosen = settings_of(pod_of(render("tuned"))[1]["args"])
-    names = ("dcgm_names", "expected_gpus", "history", "idle_after")
-    assert [chosen[name] for name in names] == ["4.8", 8, False, 600]
+    names = ("dcgm_names", "expected_gpus", "history", "idle_after", "stalled_after")
+    assert [chosen[name] for name in names] == ["4.8", 8, False, 600, 300]
     refused = helm("template", "prod", values={"settings": {"tracing": True}})
     assert "tracing.enabled" in refused.stderr
 

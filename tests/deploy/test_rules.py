@@ -43,6 +43,11 @@ def driver(state):
     return series("gpumon_driver_up", 0) | series("gpumon_driver_info", 1, state=state) | on_gpu("gpu_up", 0)
 
 
+def symptom(flag, values=1, **labels):
+    info = on_gpu("gpu_symptom_info", values, flag=flag, command="gpumon why --job 7", **labels)
+    return info | on_gpu("gpu_flag", values, flag=flag)
+
+
 HEALTHY = (
     series("up", 1)
     | series("up", 0, job="node-exporter")
@@ -89,6 +94,10 @@ STORIES = [
     ("GpuMemoryNearlyFull", on_gpu("gpu_memory_free_bytes", 1)),
     ("GpuMemoryNearlyFull", on_gpu("mig_memory_free_bytes", 0.1, gpu_instance=3)),
     ("GpuAllocatedButIdle", on_gpu("gpu_flag", 1, flag="allocated_but_idle")),
+    (None, symptom("busy_but_stalled", "1x60 stale")),
+    ("GpuBusyButStalled", symptom("busy_but_stalled", LATELY)),
+    (None, symptom("slower_than_peers", LATELY, reading="clock_hertz")),
+    ("GpuSlowerThanPeers", symptom("slower_than_peers", reading="clock_hertz")),
 ]
 
 
@@ -238,6 +247,37 @@ def test_a_summary_names_the_idle_gpus_holder(promtool):
     }
     check = {"alertname": rule["alert"], "eval_time": f"{MINUTES}m", "exp_alerts": [alert]}
     promtool([case("idle", inputs, {}) | {"alert_rule_test": [check]}])
+
+
+@pytest.mark.parametrize(
+    ("alert", "labels", "summary"),
+    [
+        (
+            "GpuBusyButStalled",
+            {"flag": "busy_but_stalled"},
+            "is fully utilized with no real activity: its job is hung, or waits.",
+        ),
+        (
+            "GpuSlowerThanPeers",
+            {"flag": "slower_than_peers", "reading": "power_limit_watts"},
+            "is slower than the others of its model in its job: compare their power_limit_watts.",
+        ),
+    ],
+)
+def test_the_action_for_a_stalled_or_slow_gpu_is_the_command_that_names_its_job(
+    promtool, alert, labels, summary
+):
+    def expecting(inputs, command, more):
+        where = {"job": "gpumon", "instance": "n1", "gpu": "0", "uuid": "GPU-0", "severity": "warning"}
+        annotations = {"summary": f"GPU 0 of n1 {summary}", "action": f"Run `{command}` on the node."}
+        fired = {"exp_labels": where | labels | more, "exp_annotations": annotations}
+        check = {"alertname": alert, "eval_time": f"{MINUTES}m", "exp_alerts": [fired]}
+        return case(command, inputs, {}) | {"alert_rule_test": [check]}
+
+    cases = [expecting(symptom(**labels), "gpumon why --job 7", {"command": "gpumon why --job 7"})]
+    if alert == "GpuBusyButStalled":  # at a site that keeps only the flags
+        cases.append(expecting(on_gpu("gpu_flag", 1, **labels), "gpumon why -i 0", {}))
+    promtool(cases)
 
 
 def test_records_add_up_over_gpus_and_nodes(promtool):

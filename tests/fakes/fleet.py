@@ -1,8 +1,9 @@
-"""Three real daemons on the fake driver, with one of everything that the dashboards show.
+"""Four real daemons on the fake driver, with one of everything that the dashboards show.
 
 pods     0: shared by alice's and bob's pods   1: held idle by alice's pod   2: MIG, with bob in no pod
 watched  0: a process under a watch            1: a T4      2: a card with fans      3: free
 ailing   0: throttled, with an Xid and a row to remap       1: lost
+ranks    0: slowed by a low power limit   1: stalled, in the same Slurm job
 """
 
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,18 @@ def idle(gpu, used=0):
     total = 81559 * MIB
     gpu.values |= {"UtilizationRates": (0, 0), "MemoryInfo": (total, 0, total - used, used)}
     gpu.values |= {f"gpm:{metric}": 0.0 for metric in (1, 2, 3, 5, 10)}
+    return gpu
+
+
+def stalled(gpu):
+    """As a real H100 reads while its NCCL kernel waits."""
+    gpu.values |= {"UtilizationRates": (100, 0), "PowerUsage": 125_000, "gpm:1": 100.0, "gpm:2": 1.5}
+    gpu.values |= {f"gpm:{metric}": 0.0 for metric in (5, 10, 11, 12, 13)}
+    return gpu
+
+
+def capped(gpu):
+    gpu.values |= {"ClockInfo:1": 1188, "PowerUsage": 300_000, "EnforcedPowerLimit": 300_000}
     return gpu
 
 
@@ -65,7 +78,13 @@ def fleet(folder, cuda_fakes):
         worn = h100(0)
         worn.values |= {"RemappedRows": (0, 1, 1, 0), "field:74": Rising(0, 5e8)}
 
+        node, ranks = FakeHost(folder / "node"), [capped(h100(0)), stalled(h100(1))]
+        for pid, gpu in enumerate(ranks, 201):
+            node.job_process(pid, 7, "0,1")
+            gpu.processes.append(FakeProcess(pid, sm=gpu.values["UtilizationRates"][0]))
+
         daemons = {
+            "ranks": start("ranks", ranks, *node.flags, "--stalled-after", "1s"),
             "pods": start("pods", [shared, held, split], *flags),
             "watched": start("watched", [traced, t4(1), rtx2080(2), idle(h100(3))], *watch),
             "ailing": start("ailing", [worn, h100(1)]),
@@ -79,4 +98,5 @@ def fleet(folder, cuda_fakes):
         # An id stands in for a name that is slow to come, and Prometheus would keep it.
         named = {("alice", "train"), ("bob", "eval"), ("alice", "notebook"), ("bob", None)}
         eventually(lambda: owners(daemons["pods"].ready()) == named)
+        eventually(lambda: all(gpu["flags"] for gpu in daemons["ranks"].ready().snapshot()["gpus"]))
         yield SimpleNamespace(daemons=daemons, job=job)

@@ -21,18 +21,20 @@ RULES = Path(__file__).parents[2] / "deploy/prometheus/rules.yml"
 POD_LABELS = {"pod": "gpumon-x7k2", "namespace": "monitoring", "container": "gpumon"}
 SCRAPES = {"plain": ({}, False), "pods": (POD_LABELS, False), "honored": (POD_LABELS, True)}
 TIMES = {"__range": "5m", "__rate_interval": "1m", "__interval": "1m", "__interval_ms": 60_000}
-POWER = 6 * 561.46 + 48 + 95
+POWER = 6 * 561.46 + 48 + 95 + 300 + 125
 FLEET_TOTALS = {
-    "Nodes": 3,
-    "GPUs": 9,
+    "Nodes": 4,
+    "GPUs": 11,
     "Free GPUs": 1,
     "Held idle": 1,
     "Unhealthy GPUs": 2,
     "Unreachable nodes": 1,
     "Unknown GPUs": 0,
-    "Utilization, all GPUs": (3 * 0.88 + 0.45 + 0.35) / 7,
-    "Memory used": (4 * 4226.625 + 1024 + 2048 + 1024) * MIB,
-    "Memory in all": (6 * 81559 + 15360 + 8192) * MIB,
+    "Stalled GPUs": 1,
+    "Slow GPUs": 1,
+    "Utilization, all GPUs": (4 * 0.88 + 0.45 + 0.35 + 1) / 9,
+    "Memory used": (6 * 4226.625 + 1024 + 2048 + 1024) * MIB,
+    "Memory in all": (8 * 81559 + 15360 + 8192) * MIB,
     "Power": POWER,
 }
 
@@ -104,7 +106,7 @@ def check_every_query_of_every_panel_returns_data(fleet, scrape):
             return prometheus.query(query)
         return prometheus.ask("query_range", query=query, start=now - 30, end=now, step=2)["result"]
 
-    views = [{"instance": name, "pid": fleet.job.pid} for name in ("watched", "pods", "ailing")]
+    views = [{"instance": name, "pid": fleet.job.pid} for name in ("watched", "pods", "ailing", "ranks")]
     empty = {
         f"{name}: {panel['title']}: {target['refId']}": (board, target)
         for name, board in BOARDS.items()
@@ -142,13 +144,21 @@ def check_the_fleets_totals_are_right(fleet, scrape):
     settles(
         lambda: {title: result(prometheus, "fleet", title).get("") for title in FLEET_TOTALS}, FLEET_TOTALS
     )
-    settles(lambda: result(prometheus, "fleet", "Capacity", 1), {"": 4})
+    settles(lambda: result(prometheus, "fleet", "Capacity", 1), {"": 6})
     problems = {
         "row-remap-pending 0 ailing degraded": 1,
         "gpu-lost 1 ailing failed": 1,
         "unreachable dead": 1,
     }
     settles(lambda: result(prometheus, "fleet", "Problems"), problems)
+    symptoms = {
+        "gpumon why --job 7 slower_than_peers 0 ranks power_limit_watts": 1,
+        "gpumon why --job 7 busy_but_stalled 1 ranks": 1,
+    }
+    settles(lambda: result(prometheus, "fleet", "Stalled and slow GPUs"), symptoms)
+    settles(
+        lambda: result(prometheus, "fleet", "Stalled and slow GPUs", 2), {"slower_than_peers 0 ranks": 0.6}
+    )
 
 
 def check_workloads_add_up_under_their_own_names(fleet, scrape):
@@ -189,6 +199,8 @@ def check_the_real_faults_raise_their_alerts_and_every_rule_reads_real_metrics(f
         "GpuHardwareXid ailing": 1,
         "GpuRepairPending ailing": 1,
         "GpuAllocatedButIdle pods": 1,
+        "GpuBusyButStalled ranks": 1,
+        "GpuSlowerThanPeers ranks": 1,
     }
 
     def alerts():
@@ -215,7 +227,15 @@ def check_cluster_tells_the_same_from_prometheus_as_from_the_daemons(fleet):
         return [sorted(map(json.dumps, (node["gpus"] for node in nodes))), problems]
 
     direct = cluster("--hosts", ",".join(fleet.addresses.values()), "--timeout", 30)
-    counts = {"nodes": 4, "nodes_unreachable": 1, "gpus": 9, "gpus_free": 1, "gpus_idle": 1, "gpus_failed": 1}
+    counts = {
+        "nodes": 5,
+        "nodes_unreachable": 1,
+        "gpus": 11,
+        "gpus_free": 1,
+        "gpus_idle": 1,
+        "gpus_failed": 1,
+    }
+    counts |= {"gpus_stalled": 1, "gpus_slow": 1}
     assert counts.items() <= direct["totals"].items()
     assert direct["totals"]["power_watts"] == pytest.approx(POWER)
 
@@ -224,7 +244,7 @@ def check_cluster_tells_the_same_from_prometheus_as_from_the_daemons(fleet):
 
     for prometheus in fleet.servers.values():
         found = eventually(partial(same_as_direct, prometheus.url))
-        assert [node["address"] for node in found["nodes"]] == ["dead", "ailing", "pods", "watched"]
+        assert [node["address"] for node in found["nodes"]] == ["dead", "ailing", "ranks", "pods", "watched"]
         assert "connection refused" in found["nodes"][0]["problems"][0]["reason"]
 
 

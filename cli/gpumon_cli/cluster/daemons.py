@@ -12,7 +12,16 @@ from gpumon.model.owners import Allocation
 from gpumon_cli.client import Client
 from gpumon_cli.client.transport import NoAnswerError, allow_sockets
 from gpumon_cli.cluster import model
-from gpumon_cli.cluster.model import READINGS, FleetGpu, Holder, Node, Survey, Trouble, unreachable
+from gpumon_cli.cluster.model import (
+    READINGS,
+    FleetGpu,
+    FleetSymptom,
+    Holder,
+    Node,
+    Survey,
+    Trouble,
+    unreachable,
+)
 
 
 class Daemons:
@@ -71,6 +80,7 @@ def _gpu(gpu: Gpu) -> FleetGpu:
         readings={name: number(gpu.readings, name) for name in READINGS},
         mig=bool(gpu.mig or number(gpu.readings, "mig_enabled")),
         holders_unknown=gpu.holders_unknown,
+        symptoms=[FleetSymptom(it.flag, it.command, it.reading, it.clock_ratio) for it in gpu.symptoms],
     )
 
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gpumon.model.health import SLOWER, STALLED
+
 # The worst first, which is the order that nodes are shown in.
 STATUSES = ("unreachable", "failed", "degraded", "unknown", "ok")
 # A GPU that works or holds memory is taken, even where its processes can't be seen.
@@ -16,6 +18,15 @@ class Trouble(NamedTuple):
     status: str
     gpu: int | None = None
     reason: str | None = None  # Prometheus holds only the cause
+
+
+class FleetSymptom(NamedTuple):
+    """The part of a `Symptom` that Prometheus holds too."""
+
+    flag: str
+    command: str
+    reading: str | None
+    clock_ratio: float | None
 
 
 class FleetGpu(NamedTuple):
@@ -34,9 +45,10 @@ class FleetGpu(NamedTuple):
     memory_total_bytes: float | None
     power_watts: float | None
     temperature_celsius: float | None
+    symptoms: tuple[FleetSymptom, ...] = ()
 
 
-READINGS = FleetGpu._fields[FleetGpu._fields.index("utilization_ratio") :]
+READINGS = FleetGpu._fields[FleetGpu._fields.index("utilization_ratio") : FleetGpu._fields.index("symptoms")]
 
 
 class Node(NamedTuple):
@@ -71,6 +83,8 @@ class FleetTotals(NamedTuple):
     gpus_free_unknown: int
     gpus_with_sm: int  # those that `sm_active_ratio` covers
     utilization_with_sm_ratio: float | None  # of those same GPUs, and so the one to compare it with
+    gpus_stalled: int
+    gpus_slow: int  # slower than their peers
 
 
 class Fleet(NamedTuple):
@@ -107,6 +121,7 @@ def fleet_gpu(
     readings: Mapping[str, float | None],
     mig: bool,
     holders_unknown: bool,
+    symptoms: Iterable[FleetSymptom] = (),
 ) -> FleetGpu:
     # One node's nonsense must not spoil the fleet's totals. NaN fails the comparison too.
     values = {
@@ -131,6 +146,7 @@ def fleet_gpu(
         users=tuple(sorted({each.user for each in holders if each.user})),
         namespaces=tuple(sorted({each.namespace for each in holders if each.namespace})),
         flags=tuple(sorted(flags)),
+        symptoms=tuple(sorted(symptoms, key=lambda symptom: symptom.flag)),
         **values,
     )
 
@@ -154,7 +170,9 @@ def unreachable(address: str, reason: str) -> Node:
 def fleet(nodes: Sequence[Node], wanted: Filter, warnings: tuple[str, ...] = ()) -> Fleet:
     filtered = wanted != Filter()
     chosen = [part for node in nodes if (part := _part(node, wanted))] if filtered else list(nodes)
-    chosen.sort(key=lambda node: (STATUSES.index(node.status), _natural(node.address)))
+    chosen.sort(
+        key=lambda node: (STATUSES.index(node.status), not _has_symptoms(node), _natural(node.address))
+    )
     matching, demo = totals(chosen) if filtered else None, any(node.demo for node in nodes)
     return Fleet(time.time(), totals(nodes), matching, tuple(chosen), demo, warnings)
 
@@ -185,6 +203,8 @@ def totals(nodes: Sequence[Node]) -> FleetTotals:
         gpus_free_unknown=sum(gpu.free_unknown for gpu in gpus),
         gpus_with_sm=len(with_sm),
         utilization_with_sm_ratio=total("utilization_ratio", with_sm),
+        gpus_stalled=sum(STALLED in gpu.flags for gpu in gpus),
+        gpus_slow=sum(SLOWER in gpu.flags for gpu in gpus),
     )
 
 
@@ -197,11 +217,15 @@ def _part(node: Node, wanted: Filter) -> Node | None:
         if (gpu.free or not wanted.free)
         and (wanted.model is None or _squeezed(wanted.model) in _squeezed(gpu.model or ""))
         and (wanted.user is None or wanted.user in (*gpu.users, *gpu.namespaces))
-        and (gpu.status != "ok" or ailing or not wanted.unhealthy)
+        and (gpu.status != "ok" or gpu.symptoms or ailing or not wanted.unhealthy)
     )
     if len(gpus) >= (wanted.free or 1) or (ailing and wanted == Filter(unhealthy=True)):
         return node._replace(gpus=gpus)
     return None
+
+
+def _has_symptoms(node: Node) -> bool:
+    return any(gpu.symptoms for gpu in node.gpus)
 
 
 def _squeezed(name: str) -> str:

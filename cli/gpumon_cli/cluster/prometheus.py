@@ -14,9 +14,10 @@ from typing import Any
 from urllib.parse import unquote, urlencode
 
 from gpumon import errors
+from gpumon.model.health import SLOWER
 from gpumon_cli.client.transport import Transport
 from gpumon_cli.cluster import model
-from gpumon_cli.cluster.model import READINGS, STATUSES, FleetGpu, Holder, Node, Survey, Trouble
+from gpumon_cli.cluster.model import READINGS, STATUSES, FleetGpu, FleetSymptom, Holder, Node, Survey, Trouble
 
 DEFAULT_PORT = 9090
 
@@ -50,6 +51,8 @@ QUERIES = {
     "gpus": f"group by ({_GPU}, model) (gpumon_gpu_info{{@}})",
     "mig": f"group by ({_GPU}) (gpumon_gpu_mig_enabled{{@}} == 1)",
     "flags": f"group by ({_GPU}, flag) (gpumon_gpu_flag{{@}} == 1)",
+    "symptoms": f"group by ({_GPU}, flag, reading, command) (gpumon_gpu_symptom_info{{@}})",
+    "clock_ratios": f"min by ({_GPU}) (gpumon_gpu_peer_clock_ratio{{@}})",
     "owners": _witnessed(_OWNER, "gpumon_process_info|gpumon_gpu_allocation_info", 'kind!="graphics",'),
     "holders_unknown": _witnessed(_GPU, "gpumon_gpu_holders_unknown"),
     **{name: f"max by ({_GPU}) (gpumon_gpu_{name}{{@}})" for name in READINGS},
@@ -175,6 +178,12 @@ def nodes_of(
     # Kubernetes gives gpumon's own namespace to every series that has none.
     own_namespace = {labels["instance"]: labels["namespace"] for labels, _ in answers["target_namespaces"]}
     readings = {name: {_gpu_key(labels): value for labels, value in answers[name]} for name in READINGS}
+    symptoms = by(_gpu_key, "symptoms")
+    clock_ratios = {_gpu_key(labels): value for labels, value in answers["clock_ratios"]}
+
+    def symptom(labels: Labels) -> FleetSymptom:
+        ratio = clock_ratios.get(_gpu_key(labels)) if labels["flag"] == SLOWER else None
+        return FleetSymptom(labels["flag"], labels["command"], labels.get("reading"), ratio)
 
     def holder(labels: Labels) -> Holder:
         namespace = labels.get("namespace")
@@ -202,6 +211,7 @@ def nodes_of(
             readings=values,
             mig=key in mig,
             holders_unknown=key in unknown or cut_off or may_lack(address, "owners", "holders_unknown"),
+            symptoms={it["flag"]: symptom(it) for it in symptoms.get(key, ())}.values(),
         )
 
     for target, up in answers["targets"]:

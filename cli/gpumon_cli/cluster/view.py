@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from gpumon.model.health import SLOWER, STALLED
 from gpumon_cli.cluster.model import Fleet, FleetTotals, Node, totals
 from gpumon_cli.console import cells
 from gpumon_cli.console.cells import counted
@@ -14,6 +15,11 @@ from gpumon_cli.console.layout import Cell, Column, table
 
 _STYLES = cells.STATUS_STYLES | {"unreachable": "bold red", "unknown": "yellow"}
 _MOST_WARNINGS = 5
+_SLOW_CAUSES: dict[str | None, str] = {
+    "power_limit_watts": ", under a lower power limit",
+    "temperature_celsius": ", held down by heat",
+    "clock_event_active": ", held down by a hardware slowdown",
+}
 
 
 class NodeRow(NamedTuple):
@@ -33,9 +39,8 @@ def frame(fleet: Fleet, width: int) -> list[Text]:
         matched = f"{counted(fleet.matching.gpus, 'GPU')} on {counted(fleet.matching.nodes, 'node')}"
         lines.append(Text(f"Matching: {matched}", "bold"))
     # Before the table, where a large fleet can't push them off the screen.
-    if notes := [
-        line for note in (*_notes(fleet.nodes), *_warnings(fleet.nodes)) for line in notice(*note, width)
-    ]:
+    said = (*_notes(fleet.nodes), *_slow(fleet.nodes), *_stalls(fleet.nodes), *_warnings(fleet.nodes))
+    if notes := [line for note in said for line in notice(*note, width)]:
         lines += [rule, *notes]
     if fleet.nodes:
         columns = [column for column in COLUMNS if fleet.matching or column.title != "Which"]
@@ -52,6 +57,8 @@ def _summary(total: FleetTotals) -> Iterator[Text]:
     for count, what, style in (
         (total.gpus_free_unknown, "unknown", _STYLES["unknown"]),
         (total.gpus_idle, "held idle", "yellow"),
+        (total.gpus_stalled, "stalled", cells.SYMPTOM_STYLE),
+        (total.gpus_slow, "slow", cells.SYMPTOM_STYLE),
         (total.gpus_degraded, "degraded", _STYLES["degraded"]),
         (total.gpus_failed, "failed", _STYLES["failed"]),
     ):
@@ -82,6 +89,35 @@ def _notes(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
         for problem in node.problems:
             place = node.address if problem.gpu is None else f"{node.address} GPU {problem.gpu}"
             yield f"{place}: {(problem.reason or problem.cause)[:400]}", _STYLES[problem.status]
+
+
+def _slow(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
+    for node in nodes:
+        for index, symptom in (
+            (gpu.index, it) for gpu in node.gpus for it in gpu.symptoms if it.flag == SLOWER
+        ):
+            clock = "" if symptom.clock_ratio is None else f", at {symptom.clock_ratio:.0%} of their clock"
+            note = f"{node.address} GPU {index}: slower than its peers{clock}"
+            note += f"{_SLOW_CAUSES.get(symptom.reading, '')}. Run `{symptom.command[:400]}` there."
+            yield note, cells.SYMPTOM_STYLE
+
+
+def _stalls(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
+    """A hung job stalls all of its nodes, and is said once."""
+    places: dict[tuple[str, str | None], Counter[str]] = {}
+    for node in nodes:
+        for symptom in (it for gpu in node.gpus for it in gpu.symptoms if it.flag == STALLED):
+            # Only a job's id means the same on another node.
+            job = symptom.command, None if " --job " in symptom.command else node.address
+            places.setdefault(job, Counter())[node.address] += 1
+    for (command, _), counts in places.items():
+        first, *others = counts
+        stalled = f"{counted(counts.total(), 'GPU')} busy but stalled"
+        where = "on one of them, or add --hosts for all" if others else "there"
+        note = (
+            f"{first}{f' and {len(others)} more' * bool(others)}: {stalled}. Run `{command[:400]}` {where}."
+        )
+        yield note, cells.SYMPTOM_STYLE
 
 
 def _warnings(nodes: Iterable[Node]) -> Iterator[tuple[str, str]]:
@@ -132,6 +168,8 @@ def _owners(row: NodeRow) -> Cell:
 
 def _status(row: NodeRow) -> Cell:
     status = row.node.status
+    if status == "ok" and (row.totals.gpus_stalled or row.totals.gpus_slow):
+        return Text(cells.SYMPTOM_WORDS[STALLED if row.totals.gpus_stalled else SLOWER], cells.SYMPTOM_STYLE)
     return Text(status if status == "ok" else status.upper(), _STYLES[status])
 
 

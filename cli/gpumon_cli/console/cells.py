@@ -1,10 +1,13 @@
 """How a value looks in a console. Each gives None for an absent value."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
 from gpumon.model import Gpu, Readings, number
+from gpumon.model.health import SLOWER, STALLED, Symptom
+from gpumon.times import rough_duration
 
 # The reasons that slow a working GPU, the gravest first. The others (idle, clocks set by hand) are no news.
 _THROTTLES = {
@@ -17,6 +20,8 @@ _THROTTLES = {
     "applications_clocks": ("clocks set", "yellow"),
 }
 STATUS_STYLES = {"ok": "green", "degraded": "bold yellow", "failed": "bold red"}
+SYMPTOM_STYLE = "bold yellow"
+SYMPTOM_WORDS = {STALLED: "STALLED", SLOWER: "SLOW"}
 _BAR_WIDTH = 10
 
 
@@ -83,7 +88,29 @@ def status(gpu: Gpu) -> Text:
         return Text(gpu.state.upper(), "bold red")
     if gpu.health and gpu.health.status != "ok":
         return Text(gpu.health.status.upper(), STATUS_STYLES[gpu.health.status])
+    if word := next((word for flag, word in SYMPTOM_WORDS.items() if flag in gpu.flags), None):
+        return Text(word, SYMPTOM_STYLE)
     return next(iter(throttles(gpu.readings)), Text("ok", "green"))
+
+
+def symptom_notes(gpus: Iterable[Gpu]) -> Iterator[str]:
+    """A job's GPUs stall together, and are named together. A slow one comes first, as a likely cause."""
+    stalled: dict[str, list[tuple[Gpu, Symptom]]] = {}
+    for gpu in gpus:
+        for symptom in gpu.symptoms:
+            if symptom.flag == STALLED:
+                stalled.setdefault(symptom.command, []).append((gpu, symptom))
+            else:
+                yield f"GPU {gpu.index}: {symptom.reason} {symptom.action}"
+    for together in stalled.values():
+        first, symptom = together[0]
+        if len(together) > 1:
+            indexes = ",".join(str(gpu.index) for gpu, _ in together)
+            seconds = max(gpu.stalled_seconds or 0 for gpu, _ in together)
+            duration = f", for {rough_duration(seconds)}" if seconds else ""
+            yield f"GPUs {indexes} are busy but stalled{duration}. {symptom.action}"
+        else:
+            yield f"GPU {first.index}: {symptom.reason} {symptom.action}"
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gpumon.model import Snapshot
-from gpumon_cli.console.cells import STATUS_STYLES
+from gpumon_cli.console.cells import STATUS_STYLES, SYMPTOM_STYLE, SYMPTOM_WORDS, symptom_notes
 from gpumon_cli.console.gpus import COLUMNS, gpu_rows
 from gpumon_cli.console.layout import table
 from gpumon_cli.console.processes import Describe, process_table
@@ -78,4 +78,6 @@ def _notes(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         if "processes" in gpu.absent:
             yield f"{name}: its processes can't be listed ({gpu.absent['processes']}).", "yellow"
         for flag in gpu.flags:
-            yield f"{name}: {flag.replace('_', ' ')}.", "yellow"
+            if flag not in SYMPTOM_WORDS:
+                yield f"{name}: {flag.replace('_', ' ')}.", "yellow"
+    yield from ((note, SYMPTOM_STYLE) for note in symptom_notes(snapshot.gpus))

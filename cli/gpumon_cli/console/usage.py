@@ -38,8 +38,15 @@ def usage_lines(usage: Usage, width: int) -> list[Text]:
         Text(f"GPU use {span}{demo}"),
         *table(_columns(usage), lines, width),
         *(more if usage.rows_left_out else ()),
+        *_stall_note(usage.total, width),
         *notes,
     ]
+
+
+def _stall_note(total: UsageRow, width: int) -> list[Text]:
+    if (unknown := total.stall_unknown_seconds or 0) < 1:
+        return []
+    return notice(f"In {rough_duration(unknown)} of GPU time, no stall could have been seen.", "dim", width)
 
 
 def coverage_notes(usage: Usage) -> list[str]:
@@ -81,6 +88,11 @@ def _columns(usage: Usage) -> list[Column[Line]]:
     def idle(line: Line) -> Cell:
         return None if line.row.busy_ratio is None else hours(line.row.idle_seconds)
 
+    def stalled(line: Line) -> Cell:
+        if (seconds := line.row.stalled_seconds) is None:
+            return None
+        return Text(hours(seconds), "yellow" if seconds else "")
+
     def unknown(line: Line) -> Cell:
         return hours(line.row.unknown_seconds) if line.row.unknown_seconds else None
 
@@ -103,6 +115,7 @@ def _columns(usage: Usage) -> list[Column[Line]]:
         Column("GPU-hours", lambda line: hours(line.row.gpu_seconds)),
         Column("Busy", lambda line: cells.percent(line.row.busy_ratio)),
         Column("Wasted hours", wasted),
+        Column("Stalled hours", stalled, 0 if usage.total.stalled_seconds else 5),
         Column("Idle hours", idle, 2),
         Column("Unknown hours", unknown, 1),
         Column("kWh", lambda line: f"{line.row.energy_joules / _JOULES_A_KWH:.{decimals}f}"),

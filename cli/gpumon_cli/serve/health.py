@@ -10,9 +10,12 @@ from gpumon.errors import GpumonError
 from gpumon.health.causes import Policy, parse_causes, parse_gpu_count
 from gpumon.health.events import ChangeDetector
 from gpumon.health.judge import Judge
+from gpumon.health.stalls import STALLED_SECONDS
+from gpumon.health.symptoms import SymptomDetector
 from gpumon.model import Snapshot
 from gpumon.model.health import Event
 from gpumon.sampling.monitor import Monitor
+from gpumon.times import Duration, parse_duration
 from gpumon_cli.serve.core import Service
 from gpumon_cli.settings import setting
 from gpumon_exporters.api.routes.driver import acquire, driver_router, release
@@ -26,6 +29,12 @@ _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ER
 _JOURNALED = ("driver-down", "driver-released", "gpu-lost", "gpu-unresponsive")  # see journal.py
 
 
+def stall_duration(text: str) -> Duration:
+    if (seconds := parse_duration(text)) < 1:
+        raise ValueError(f"a stall is told from a pause after 1s at the least, not {text!r}")
+    return seconds
+
+
 @dataclass(frozen=True)
 class Settings:
     """Health"""
@@ -36,6 +45,12 @@ class Settings:
     ignore_problems: tuple[str, ...] = setting(
         (), "problems that are normal on this node, such as pcie-narrow,xid-92", parse_causes, "CAUSES"
     )
+    stalled_after: float = setting(
+        Duration(STALLED_SECONDS),
+        "how long a GPU is busy with no real activity, or slower than its peers, before it is flagged",
+        stall_duration,
+        "TIME",
+    )
 
 
 def install(service: Service, settings: Settings) -> None:
@@ -45,6 +60,7 @@ def install(service: Service, settings: Settings) -> None:
         for event in changes(snapshot):
             service.events.add(event)
 
+    service.monitor.stages["symptoms"] = SymptomDetector(service.settings.interval, settings.stalled_after)
     service.monitor.stages["health"] = Judge(Policy(settings.expected_gpus, settings.ignore_problems))
     service.monitor.listeners["events"] = report_changes
     service.events.listeners += [_log, lambda event: service.broadcast.publish("event", event)]

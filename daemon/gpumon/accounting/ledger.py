@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumon.accounting.shares import Account, Share, shares_of
+from gpumon.clock import longest_step
 from gpumon.model import Gpu, Process, Snapshot, number
+from gpumon.model.health import STALLED
 from gpumon.owners.holders import work_of
 
-LATE_SECONDS = 5.0  # past two intervals, the time between snapshots is a gap
 MOST_WATTS = 5000.0  # an energy counter that rises faster than this has jumped
 STUCK_SECONDS = 60.0
+BACKDATED_STEP_SECONDS = 5.0
 
 Shares = Iterable[tuple[Account, Share]]
 
@@ -23,6 +25,8 @@ class Amounts:
     energy_joules: float = 0.0
     peak_memory_bytes: int | None = None
     wasted_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    stall_known_seconds: float = 0.0  # the part of gpu_seconds in which a stall would have been seen
 
     def add(self, later: "Amounts") -> None:
         self.gpu_seconds += later.gpu_seconds
@@ -30,6 +34,8 @@ class Amounts:
         self.idle_seconds += later.idle_seconds
         self.unknown_seconds += later.unknown_seconds
         self.wasted_seconds += later.wasted_seconds
+        self.stalled_seconds += later.stalled_seconds
+        self.stall_known_seconds += later.stall_known_seconds
         self.energy_joules += later.energy_joules
         if later.peak_memory_bytes is not None:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, later.peak_memory_bytes)
@@ -57,6 +63,11 @@ class Entries(dict[Account, Amounts]):
                 amounts.busy_seconds += share.busy * seconds
                 if account is not None:  # beside an idle neighbour it can be busy for longer than it holds
                     amounts.wasted_seconds += max(0.0, share.held - share.busy) * seconds
+
+    def add_stall(self, shares: Shares, seconds: float) -> None:
+        for account, share in shares:
+            if share.busy:
+                self[account].stalled_seconds += share.busy * seconds
 
     def add_energy(self, joules: Mapping[Account, float]) -> None:
         for account, amount in joules.items():
@@ -112,11 +123,13 @@ class EnergyMeter:
 
 class Ledger:
     def __init__(self, interval: float) -> None:
-        self._longest = 2 * interval + LATE_SECONDS
+        self._longest = longest_step(interval)
         self._last = 0.0
         self._meters: dict[str, EnergyMeter] = {}  # of the GPUs that were up in the last snapshot
         self._listed: dict[str | None, Sequence[Process]] = {}
         self._undecided: dict[str, tuple[Gpu, float]] = {}  # GPUs whose seconds wait for the next sample
+        self._unflagged: dict[str | None, dict[float, Entries]] = {}  # stalls that may yet prove too short
+        self.backdated: list[tuple[float, Entries]] = []  # the earlier time of stalls that were just flagged
         self.covered = False  # whether the last booking accounts for the time since the one before
         self.counters_moved = False  # whether the last booking has energy that was held back
 
@@ -125,10 +138,11 @@ class Ledger:
         seconds, self._last = now - self._last, now
         entries = Entries() if 0 < seconds <= self._longest else self.close()
         self._decide(entries, snapshot.gpus)
-        self.covered = False
+        self.covered, self.backdated = False, []
         listed, self._listed = self._listed, {gpu.uuid: gpu.processes for gpu in snapshot.gpus}
         meters, self._meters, self.counters_moved = self._meters, {}, False
         for gpu in snapshot.gpus:
+            self._settle_stall(gpu)
             if gpu.state != "up" or gpu.uuid is None:
                 continue
             meter = meters.pop(gpu.uuid, None)
@@ -141,8 +155,13 @@ class Ledger:
                 self._undecided[gpu.uuid] = (gpu, seconds)
             else:
                 entries.add_time(shares, seconds)
+            if gpu.stalled_seconds:
+                (entries if STALLED in gpu.flags else self._held_back(gpu, now)).add_stall(shares, seconds)
             for account, share in shares:
                 amounts = entries[account]
+                # Whose stall it is may be unknown, but a GPU that has none has none for anybody.
+                if gpu.stalled_seconds == 0 or (gpu.stalled_seconds and share.busy is not None):
+                    amounts.stall_known_seconds += share.held * seconds
                 if share.memory_bytes is not None:
                     amounts.peak_memory_bytes = (amounts.peak_memory_bytes or 0) + share.memory_bytes
             joules = meter.add(gpu, seconds, shares)
@@ -159,6 +178,16 @@ class Ledger:
         while self._meters:
             entries.add_energy(self._meters.popitem()[1].settle())
         return entries
+
+    def _held_back(self, gpu: Gpu, now: float) -> Entries:
+        step = now // BACKDATED_STEP_SECONDS * BACKDATED_STEP_SECONDS
+        return self._unflagged.setdefault(gpu.uuid, {}).setdefault(step + BACKDATED_STEP_SECONDS, Entries())
+
+    def _settle_stall(self, gpu: Gpu) -> None:
+        if STALLED in gpu.flags:
+            self.backdated += self._unflagged.pop(gpu.uuid, {}).items()
+        elif gpu.stalled_seconds == 0:
+            self._unflagged.pop(gpu.uuid, None)
 
     def _decide(self, entries: Entries, gpus: Iterable[Gpu]) -> None:
         """Books the seconds that waited. Their work was that of an ended process, unless it still goes on."""

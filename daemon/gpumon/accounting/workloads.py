@@ -143,5 +143,5 @@ class WorkloadTotals:
 
 def _carried(workload: Any, amounts: Any, seconds_since_seen: Any, published: bool) -> Carried:
     names = Workload._make(None if name is None else str(name) for name in workload)
-    totals: dict[str, Any] = {name: float(amounts[name]) for name in _COUNTERS}
+    totals: dict[str, Any] = {name: float(amounts[name]) for name in _COUNTERS if name in amounts}
     return Carried(names, Amounts(**totals), float(seconds_since_seen), published)

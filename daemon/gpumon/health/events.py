@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpumon.health.xids import cause_of, meaning_of
 from gpumon.model import Gpu, Health, Snapshot, Xid
-from gpumon.model.health import Event, Problem, Severity, Status
+from gpumon.model.health import STALLED, Event, Problem, Severity, Status
 
 MOST_EVENTS = 1000
 
@@ -52,6 +52,7 @@ class ChangeDetector:
     def __init__(self) -> None:
         self._problems: dict[_Subject, dict[str, Problem]] = {}
         self._xids: dict[tuple[str | None, int], _XidTally] = {}
+        self._flags: dict[str | None, set[str]] = {}  # of each GPU's symptoms
         self._looked_at = -math.inf
 
     def __call__(self, snapshot: Snapshot) -> list[Event]:
@@ -63,6 +64,7 @@ class ChangeDetector:
             own = [
                 *self._new_xids(gpu, now),
                 *self._compare(gpu.uuid or gpu.index, gpu.health, now, up=gpu.state == "up"),
+                *self._changed_symptoms(gpu, now),
             ]
             events += [event._replace(gpu=gpu.index, uuid=gpu.uuid) for event in own]
         self._looked_at = now
@@ -83,6 +85,18 @@ class ChangeDetector:
             known = cause in before and before[cause].action == problem.action
             if not known and not cause.startswith("xid-"):  # an Xid has an event of its own
                 yield Event(now, cause, _SEVERITIES[problem.status], problem.reason, problem.action)
+
+    def _changed_symptoms(self, gpu: Gpu, now: float) -> Iterator[Event]:
+        before, self._flags[gpu.uuid] = self._flags.get(gpu.uuid, set()), {it.flag for it in gpu.symptoms}
+        for flag in sorted(before - self._flags[gpu.uuid]):
+            cause, words = flag.replace("_", "-"), flag.replace("_", " ")
+            if flag == STALLED and gpu.stalled_seconds is None:
+                yield Event(now, cause, "warning", f"Its readings no longer tell whether it is {words}.")
+            else:
+                yield Event(now, cause, "info", f"Cleared: it is no longer seen to be {words}.")
+        for symptom in gpu.symptoms:
+            if symptom.flag not in before:
+                yield Event(now, symptom.flag.replace("_", "-"), "warning", symptom.reason, symptom.action)
 
     def _new_xids(self, gpu: Gpu, now: float) -> Iterator[Event]:
         for xid in gpu.xids:

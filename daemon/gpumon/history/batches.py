@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     boot_time: float | None = None
     boot: str | None = None
     step: int = RAW_STEP  # of its rows of usage
+    backdated: Mapping[int, Mapping[Account, Amounts]] = {}  # more usage for earlier times
 
 
 def sample_of(gpu: Gpu, time: int) -> Sample:
@@ -60,7 +61,8 @@ def store(db: sqlite3.Connection, batch: Batch) -> None:
     for sample in batch.samples:
         row = {mean.column: value for mean, value in zip(MEANS, sample.values, strict=True)}
         db.execute(_INSERT_SAMPLE, dict(row, era=era.id, time=sample.time + lead, gpu=gpu_ids[sample.uuid]))
-    _store_usage(db, batch, era, batch.time + lead)
+    for time, usage in (*sorted(batch.backdated.items()), (batch.time, batch.usage)):
+        _store_usage(db, usage, batch.step, era, time + lead)
 
 
 def store_events(db: sqlite3.Connection, events: Sequence[tuple[Event, Moment]]) -> None:
@@ -89,10 +91,12 @@ def _spans(batch: Batch, boot_time: float | None) -> list[Span]:
     return [(since + boot_time, until + boot_time) for since, until in batch.spans]
 
 
-def _store_usage(db: sqlite3.Connection, batch: Batch, era: Era, time: int) -> None:
+def _store_usage(
+    db: sqlite3.Connection, usage: Mapping[Account, Amounts], step: int, era: Era, time: int
+) -> None:
     owner_id = cache(partial(_owner_id, db))
-    when = {"era": era.id, "step": batch.step, "time": time // batch.step * batch.step}
-    for account, amounts in batch.usage.items():
+    when = {"era": era.id, "step": step, "time": time // step * step}
+    for account, amounts in usage.items():
         row = when | {name: getattr(amounts, name) for name in MERGED_AMOUNTS}
         if isinstance(account, Run):
             process = _process_id(db, account, owner_id(account.owner), era, time)

@@ -20,6 +20,7 @@ class Recorder:
         self._ledger, self._interval, self._submit = Ledger(interval), interval, submit
         self._samples: list[Sample] = []
         self._usage = Entries()
+        self._backdated: dict[int, Entries] = {}
         self._spans: list[Span] = []
         self._second = 0
         self._last: float | None = None
@@ -34,6 +35,8 @@ class Recorder:
         """`now` is on the boot's clock."""
         entries = self._ledger.book(snapshot, now)
         self.workloads.add(entries, now)
+        for _, stalled in self._ledger.backdated:
+            self.workloads.add(stalled, now)
         if self._submit is None:
             return
         boot_time = snapshot.timestamp_seconds - now
@@ -44,6 +47,8 @@ class Recorder:
             self._spans.append((self._last, now))
         self._last = now
         self._usage.add(entries)
+        for until, stalled in self._ledger.backdated:
+            self._backdated.setdefault(int(min(until, now) + boot_time), Entries()).add(stalled)
         if (second := int(snapshot.timestamp_seconds)) != self._second:
             self._second = second
             self._samples += [
@@ -64,6 +69,7 @@ class Recorder:
     def _flush(self) -> None:
         spans = list(joined(self._spans))
         batch = Batch(self._second, self._samples, self._usage, spans, self._boot_time, boot=self._boot)
-        self._samples, self._usage, self._spans = [], Entries(), []
+        batch = batch._replace(backdated=self._backdated)
+        self._samples, self._usage, self._spans, self._backdated = [], Entries(), [], {}
         if self._submit:
             self._submit(batch)

@@ -30,7 +30,10 @@ ANY_STEP = f"step IN {STEPS}"
 SERIES = {"readings": "gpu", "owner_usage": "owner", "process_usage": "process"}
 
 PEAK_MEMORY = "peak_memory_bytes"  # the one amount that is not summed
-SUMS = ("gpu_seconds", "busy_seconds", "idle_seconds", "unknown_seconds", "energy_joules", "wasted_seconds")
+SUMS = (
+    "gpu_seconds", "busy_seconds", "idle_seconds", "unknown_seconds", "energy_joules", "wasted_seconds",
+    "stalled_seconds", "stall_known_seconds",
+)  # fmt: skip
 MERGED_AMOUNTS = {name: f"total({name})" for name in SUMS} | {PEAK_MEMORY: f"max({PEAK_MEMORY})"}
 
 FIXED_COLUMNS = {"step", "time", "gpu", "samples", "era"}  # of the table `readings`
@@ -135,6 +138,13 @@ MIGRATIONS: tuple[str, ...] = (
     INSERT INTO processes SELECT *, NULL, 1 FROM processes_1;
     DROP TABLE processes_1;
     CREATE INDEX processes_by_pid ON processes (pid, owner);
+    """,
+    """
+    -- Nobody looked for stalls in the older rows, so none of their time is known to be free of one.
+    ALTER TABLE owner_usage ADD COLUMN stalled_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE owner_usage ADD COLUMN stall_known_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE process_usage ADD COLUMN stalled_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE process_usage ADD COLUMN stall_known_seconds REAL NOT NULL DEFAULT 0;
     """,
 )
 

@@ -49,10 +49,16 @@ class UsageRow(NamedTuple):
         float | None,
         "GPU time held and not used, which includes idle time. Null if none of its use is known.",
     ] = None
+    stalled_seconds: Annotated[
+        float | None,
+        "The part of its busy time in stalls that raised `busy_but_stalled`, each from its start. "
+        "Null if a stall could be seen in none of its time.",
+    ] = None
+    stall_unknown_seconds: Annotated[float | None, "GPU time held in which a stall could not be seen."] = None
 
 
 class Usage(NamedTuple):
-    """A report of use, the most wasted time first."""
+    """A report of use, the most wasted and stalled time first."""
 
     since_timestamp_seconds: float
     until_timestamp_seconds: float
@@ -74,10 +80,12 @@ class Usage(NamedTuple):
 
 _NO_TIME = 1e-6
 _IS_KNOWN = f"gpu_seconds - unknown_seconds > {_NO_TIME}"
-_FIGURES = {name: name for name in SUMS} | {
+_FIGURES = {name: name for name in SUMS if name in UsageRow._fields} | {
     "peak_memory_used_bytes": PEAK_MEMORY,
     "busy_ratio": f"CASE WHEN {_IS_KNOWN} THEN min(1.0, busy_seconds / (gpu_seconds - unknown_seconds)) END",
     "wasted_seconds": f"CASE WHEN {_IS_KNOWN} OR unknown_seconds = 0 THEN wasted_seconds END",
+    "stalled_seconds": "CASE WHEN stall_known_seconds + stalled_seconds > 0 THEN stalled_seconds END",
+    "stall_unknown_seconds": "max(0.0, round(gpu_seconds - stall_known_seconds, 6))",
 }
 _NO_KEYS = {name: "NULL" for name in UsageRow._fields if name not in _FIGURES}
 
@@ -120,7 +128,8 @@ def stream_usage(
         gaps=coverage.gaps,
         gaps_left_out=coverage.gaps_left_out,
     )
-    worst_first = select(db, UsageRow, "found ORDER BY wasted_seconds DESC, gpu_seconds DESC", **_FIGURES)
+    order = "wasted_seconds + stalled_seconds DESC, gpu_seconds DESC"
+    worst_first = select(db, UsageRow, f"found ORDER BY {order}", **_FIGURES)
     return usage, islice(worst_first, limit)  # with LIMIT, SQLite's sort takes far more memory
 
 

@@ -264,7 +264,8 @@ class _Backlog:
 
 
 def _rows(batch: Batch) -> int:
-    return 1 + len(batch.usage) + len(batch.samples) + len(batch.spans)
+    backdated = sum(map(len, batch.backdated.values()))
+    return 1 + backdated + len(batch.usage) + len(batch.samples) + len(batch.spans)
 
 
 def _same_hour(first: Batch, second: Batch) -> bool:
@@ -278,4 +279,8 @@ def _merge(earlier: Batch, later: Batch) -> Batch:
     usage.add(later.usage)
     due = later.time // _MERGED_SAMPLE_SECONDS != earlier.time // _MERGED_SAMPLE_SECONDS
     samples = [*earlier.samples, *{sample.uuid: sample for sample in later.samples if due}.values()]
-    return later._replace(samples=samples, usage=usage, spans=list(joined([*earlier.spans, *later.spans])))
+    backdated: dict[int, Entries] = {}
+    for moment, stalled in (*earlier.backdated.items(), *later.backdated.items()):
+        backdated.setdefault(moment // _HOUR * _HOUR, Entries()).add(stalled)
+    spans = list(joined([*earlier.spans, *later.spans]))
+    return later._replace(samples=samples, usage=usage, spans=spans, backdated=backdated)

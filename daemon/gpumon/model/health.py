@@ -23,6 +23,23 @@ class Health(NamedTuple):
     problems: Annotated[tuple[Problem, ...], "The worst first."] = ()
 
 
+STALLED, SLOWER = "busy_but_stalled", "slower_than_peers"
+
+
+class Symptom(NamedTuple):
+    """What lies behind a flag that says that a job loses time on a GPU. It leaves the GPU's health alone."""
+
+    flag: Annotated[str, "`busy_but_stalled` or `slower_than_peers`."]
+    reason: Annotated[str, "What was seen."]
+    command: Annotated[str, "What to run on the node to find the cause."]
+    reading: Annotated[str | None, "For a slower GPU, the reading that shows why."] = None
+    clock_ratio: Annotated[float | None, "For a slower GPU, its clock over the median of its peers'."] = None
+
+    @property
+    def action(self) -> str:
+        return f"Run `{self.command}`."
+
+
 class Event(NamedTuple):
     """Something that happened to a GPU or to the node."""
 

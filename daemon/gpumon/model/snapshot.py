@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from gpumon.errors import NotFoundError
-from gpumon.model.health import Health
+from gpumon.model.health import Health, Symptom
 from gpumon.model.owners import Allocation, Scheduler
 
 Value = str | float | Mapping[str, float]
@@ -98,6 +98,10 @@ class Gpu(NamedTuple):
     allocations: Annotated[tuple[Allocation, ...], "Who was given it."] = ()
     flags: Annotated[tuple[str, ...], "Signs of waste or misuse."] = ()
     last_sample_uptime_seconds: float | None = None
+    stalled_seconds: Annotated[
+        float | None, "How long it has been seen fully utilized with no real activity. Null is unknown."
+    ] = None
+    symptoms: Annotated[tuple[Symptom, ...], "The evidence for its flags of a stall or of slowness."] = ()
 
     @property
     def allocations_unknown(self) -> bool:

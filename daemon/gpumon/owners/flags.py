@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from gpumon.model import Gpu, Process
+from gpumon.model.health import SLOWER, STALLED
 from gpumon.owners.holders import (
     IDLE_BELOW,
     Part,
@@ -15,7 +16,7 @@ from gpumon.owners.holders import (
 from gpumon.owners.schedulers import Grants
 
 IDLE_SECONDS = 300.0
-FLAGS = ("allocated_but_idle", "holds_memory_but_idle", "used_without_allocation")
+FLAGS = ("allocated_but_idle", "holds_memory_but_idle", "used_without_allocation", STALLED, SLOWER)
 
 
 class FlagDetector:

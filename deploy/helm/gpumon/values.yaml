@@ -16,7 +16,7 @@ listenHost: 0.0.0.0 # "[::]" for IPv6
 allowedHosts: []
 clusterDomain: cluster.local
 
-# Any setting of `gpumon serve`, such as {dcgm_names: "4.8", expected_gpus: 8}.
+# Any setting of `gpumon serve`, such as {dcgm_names: "4.8", expected_gpus: 8, stalled_after: 5m}.
 settings: {}
 
 # Attaching to processes. Adds SYS_PTRACE, and DAC_READ_SEARCH, SETUID and SETGID for other users' processes.

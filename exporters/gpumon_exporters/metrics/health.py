@@ -3,7 +3,7 @@
 from gpumon.health.xids import meaning_of
 from gpumon.model import Gpu, Snapshot
 from gpumon.model.health import STATUSES
-from gpumon_exporters.metrics.family import Metric, Series, single, within_gpus
+from gpumon_exporters.metrics.family import Metric, Series, per_gpu, single, within_gpus
 
 
 def _gpu_health(gpu: Gpu) -> Series:
@@ -21,6 +21,15 @@ def _xid_info(gpu: Gpu) -> Series:
         yield (("xid", xid.code), ("origin", meaning.origin), ("meaning", meaning.text)), 1
 
 
+def _symptom_info(gpu: Gpu) -> Series:
+    for each in gpu.symptoms:
+        yield (("flag", each.flag), ("reading", each.reading), ("command", each.command)), 1
+
+
+def _clock_ratio(gpu: Gpu) -> float | None:
+    return next((each.clock_ratio for each in gpu.symptoms if each.clock_ratio is not None), None)
+
+
 def health_metrics(expected_gpus: int | None) -> tuple[Metric, ...]:
     def expected(snapshot: Snapshot) -> int | None:
         return (len(snapshot.gpus) or None) if expected_gpus is None else expected_gpus
@@ -36,5 +45,13 @@ def health_metrics(expected_gpus: int | None) -> tuple[Metric, ...]:
                "", single(expected)),
         Metric("gpumon_gpu_xid_info", "What an Xid that this GPU has reported means, and its likely origin.",
                "gpu, uuid, xid, origin, meaning", within_gpus(_xid_info)),
+        Metric("gpumon_gpu_stalled_seconds",
+               "How long the GPU has been fully utilized with no real activity. Absent if unknown.",
+               "gpu, uuid", per_gpu(lambda gpu: gpu.stalled_seconds)),
+        Metric("gpumon_gpu_symptom_info",
+               "For a stalled or slow GPU, the command to run on its node, and the reading that shows why.",
+               "gpu, uuid, flag, reading, command", within_gpus(_symptom_info)),
+        Metric("gpumon_gpu_peer_clock_ratio", "A slower GPU's clock over the median of its peers'.",
+               "gpu, uuid", per_gpu(_clock_ratio)),
     )
     # fmt: on

@@ -11,6 +11,8 @@ _AMOUNTS = {
     "idle_seconds": "GPU time that it held while known to do no work.",
     "wasted_seconds": "GPU time that it held and is known not to have used. This includes its idle time.",
     "unknown_seconds": "GPU time that it held while its use could not be measured.",
+    "stalled_seconds": "The part of its busy time in stalls. It catches up when a stall is flagged.",
+    "stall_known_seconds": "GPU time that it held in which a stall would have been seen.",
     "energy_joules": "Its share of the energy of the GPUs that it held.",
 }
 

@@ -69,7 +69,7 @@ def start():
 def test_filters_choose_gpus_and_the_troubled_come_first(wanted, expected):
     found = fleet(FLEET, wanted)
     assert [(node.address, [gpu.index for gpu in node.gpus]) for node in found.nodes] == [*expected.items()]
-    assert found.totals == (5, 1, 7, 3, 0, 1, 0, 2 / 7, None, 40 * GIB, 560 * GIB, 1700, 0, 0, None)
+    assert found.totals == (5, 1, 7, 3, 0, 1, 0, 2 / 7, None, 40 * GIB, 560 * GIB, 1700, 0, 0, None, 0, 0)
 
 
 def test_a_gpu_is_free_under_a_display_server_but_not_under_unseen_work():

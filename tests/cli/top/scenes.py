@@ -3,7 +3,7 @@
 import psutil
 
 from gpumon.model import Allocation, Driver, Gpu, Health, MigInstance, Process, Snapshot
-from gpumon.model.health import Event, Problem
+from gpumon.model.health import SLOWER, STALLED, Event, Problem, Symptom
 
 GIB = 2**30
 NOW = 1_800_000_000
@@ -96,5 +96,15 @@ FAILED = node(
         health=Health("failed", (_FALLEN,)),
     ),
     gpu(2, process(12, 2, utilization_ratio=0), busy=0, flags=("holds_memory_but_idle",)),
+)
+_WHY = "gpumon why --job 77"
+_HOT = "It is slower than its peers: SM clock 1200 MHz against 1980 MHz, at 88 C against 55 C."
+_WAITS = Symptom(STALLED, "It is busy but stalled, for 5m (100% utilized, SM 1%, 125 W).", _WHY)
+WAITING = node(
+    gpu(0, process(11), busy=1, flags=(SLOWER,), symptoms=(Symptom(SLOWER, _HOT, _WHY),)),
+    *(
+        gpu(it, process(11 + it, it), busy=1, flags=(STALLED,), symptoms=(_WAITS,), stalled_seconds=300)
+        for it in (1, 2)
+    ),
 )
 EVENTS = [Event(NOW - 60, "gpu-lost", "error", _FALLEN.reason, _FALLEN.action, 1, "GPU-1")]

@@ -11,7 +11,7 @@ from textual.binding import Binding
 from gpumon.model import Driver, Gpu, Process
 from gpumon_cli.top.screens import MainScreen, PageScreen
 from gpumon_cli.top.views.drawing import area
-from tests.cli.top.scenes import EVENTS, FAILED, HOST, SHARED, gpu, many, node, process, split
+from tests.cli.top.scenes import EVENTS, FAILED, HOST, SHARED, WAITING, gpu, many, node, process, split
 
 SCREENS = {
     "one-gpu": (node(gpu(0, process(11))), (80, 24), ()),
@@ -20,6 +20,8 @@ SCREENS = {
     "mig": (node(split(0), gpu(1)), (100, 24), ("tab", "tab", "tab")),
     "failed-gpu": (FAILED, (100, 30), ()),
     "failed-gpu-page": (FAILED, (80, 12), ("tab", "tab", "d")),
+    "stalled": (WAITING, (100, 24), ("g",)),
+    "stalled-page": (WAITING, (80, 16), ("d",)),
     "groups": (SHARED, (120, 16), ("c", "g", "M")),
     "process": (SHARED, (80, 16), ("down", "enter")),
     "help": (SHARED, (80, 24), ("?",)),

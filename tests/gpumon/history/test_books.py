@@ -182,6 +182,7 @@ def test_the_file_of_each_released_version_opens(tmp_path, monkeypatch, released
             ("bob", 30, 0, 0),
             ("alice", 30, 60, 6000),
         ]
+        assert {(row.stalled_seconds, row.stall_unknown_seconds) for row in rows} == {(None, 30)}
         assert read_history(db, START, START + 60, 60).gpus[0].points[0].power_watts == 100
         assert [event.cause for event in recent_events(db, 10)] == ["xid-79"]
 

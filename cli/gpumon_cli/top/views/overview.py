@@ -60,6 +60,7 @@ def _notes(snapshot: Snapshot, width: int, most: int) -> list[Text]:
         notes += [(each.status, f"GPU {gpu.index}: {each.reason} {each.action}") for each in problems]
         if gpu.state != "up" and not problems:
             notes.append(("failed", f"GPU {gpu.index} is {gpu.state}: {gpu.error}."))
+    notes += [("degraded", note) for note in cells.symptom_notes(snapshot.gpus)]
     notes += [("degraded", warning) for warning in snapshot.allocation_warnings]
     notes.sort(key=lambda note: note[0] != "failed")
     texts = [fitted(Text(words, cells.STATUS_STYLES[status]), width) for status, words in notes[:most]]

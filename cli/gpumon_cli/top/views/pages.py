@@ -97,6 +97,10 @@ def _gpu_health(gpu: Gpu, width: int) -> list[Text]:
     lines += _labelled(gpu.state.title(), None if explained else gpu.error, width, "bold red")
     lines += _labelled("Throttled", ", ".join(map(str, cells.throttles(gpu.readings))), width, "yellow")
     lines += _labelled("Flags", ", ".join(gpu.flags).replace("_", " "), width, "yellow")
+    for symptom in gpu.symptoms:
+        label = cells.SYMPTOM_WORDS.get(symptom.flag, "").title()
+        lines += _labelled(label, symptom.reason, width, cells.SYMPTOM_STYLE)
+        lines += _labelled("To do", symptom.action, width)
     return lines + [line for problem in problems for line in _problem(problem, width)]
 
 
