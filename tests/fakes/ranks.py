@@ -201,6 +201,7 @@ class _RankRecorder:
             "launch": f"launch of {job.job}",
             "rank": self._rank,
             "world_size": job.ranks,
+            "local_ranks": len(job.ranks_on(job.host_of(self._rank))),
         }
         processes = [Traced(pid, "python3", start_ticks=pid, **identity, **window)]
         processes += [

@@ -163,6 +163,7 @@ def describe(target: Target) -> Traced:
         rank=target.rank,
         world_size=target.membership.world_size,
         launch=target.membership.launch,
+        local_ranks=target.membership.local_ranks,
         parent_pid=target.parent_pid,
     )
 

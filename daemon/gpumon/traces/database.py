@@ -29,7 +29,10 @@ from gpumon.traces.sqlite_file import SqliteFile, number_rows
 # What stands in for a column that an older file lacks. Format 1 has one host, where a PID is an identity.
 _STAND_INS = {
     "processes": {"id": "pid", "host": str(OWN_HOST)}
-    | dict.fromkeys(("job", "rank", "parent_pid", "start_ticks", "world_size", "launch", "ended_ns"), "NULL"),
+    | dict.fromkeys(
+        ("job", "rank", "parent_pid", "start_ticks", "world_size", "launch", "ended_ns", "local_ranks"),
+        "NULL",
+    ),
     "devices": {"host": str(OWN_HOST), "nvml_index": "NULL"},
     **{kind.table: {"process": "pid"} for kind in CUPTI_KINDS},
 }
@@ -165,7 +168,7 @@ class _TraceReader:
             texts=("name", "cut_short", "note", "job", "launch"),
             numbers=(
                 *("id", "pid", "host", "start_ticks", "parent_pid", "rank", "world_size"),
-                *("dropped", "start_ns", "end_ns", "ended_ns"),
+                *("dropped", "start_ns", "end_ns", "ended_ns", "local_ranks"),
             ),
         ):
             start, end = row.pop("start_ns"), row.pop("end_ns")

@@ -71,6 +71,7 @@ class TraceProcess(NamedTuple):
     start_ticks: int | None = None
     workload: str | None = None  # its Slurm job, or else its pod's UID
     launch: str | None = None  # equal in the ranks that were started together, on any host
+    local_ranks: int | None = None  # of its launch that lived on its host, recorded or not
 
 
 class ReadingSeries(NamedTuple):

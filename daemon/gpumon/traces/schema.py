@@ -45,7 +45,8 @@ CREATE TABLE processes (
     parent_pid INTEGER,  -- NULL unless it was recorded only for being a descendant
     world_size INTEGER,
     launch TEXT,  -- equal in the ranks that were started together, on any host
-    ended_ns INTEGER  -- when the process was found to have ended; NULL if it outlived the recording
+    ended_ns INTEGER,  -- when the process was found to have ended; NULL if it outlived the recording
+    local_ranks INTEGER  -- of its launch that lived on its host, recorded or not; NULL if not counted
 );
 CREATE TABLE absent_hosts (name TEXT NOT NULL, reason TEXT NOT NULL);  -- they were asked, and gave no trace
 CREATE TABLE notes (text TEXT NOT NULL);  -- what a reader of a joined trace should know of its parts

@@ -64,6 +64,7 @@ class Traced:
     world_size: int | None = None
     launch: str | None = None  # equal in the ranks that were started together, on any host
     ended_ns: int | None = None  # when the process itself was found to have ended
+    local_ranks: int | None = None  # of its launch that lived on its host, recorded or not
 
 
 class Sink:

@@ -11,9 +11,10 @@ import pytest
 
 from gpumon.recording.targets.children import Children
 from gpumon.recording.targets.launchers import claim_of, launch_of
-from gpumon.recording.targets.target import among, read_target
+from gpumon.recording.targets.target import among, read_target, with_local_ranks
 from gpumon.traces.jobs import name_jobs
 from gpumon.traces.model import TraceProcess
+from tests.harness import eventually
 
 SRUN = "SLURM_JOB_ID=81 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=2"
 TORCHRUN = "RANK=11 WORLD_SIZE=16 LOCAL_RANK=3 MASTER_ADDR=n1 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=none"
@@ -170,6 +171,14 @@ def test_the_children_of_one_spawn_are_a_group_with_no_numbers(family, how):
 @pytest.mark.parametrize("how", ["spawn", "subprocess"])
 def test_the_children_of_a_task_that_is_a_launcher_do_not_take_its_number(family, how):
     assert jobs(*family(SRUN, how)[1:]) == [(None, "81.2")] * 2
+
+
+def test_the_living_ranks_of_a_launch_are_counted_whether_or_not_they_are_recorded(family):
+    run = ("RANK={}", "WORLD_SIZE=3", f"MASTER_ADDR=test{os.getpid()}", "MASTER_PORT=1")
+    _, first, second = family("", "subprocess", *run)
+    assert with_local_ranks([first])[0].membership.local_ranks == 2
+    os.kill(second.pid, signal.SIGKILL)
+    eventually(lambda: with_local_ranks([first])[0].membership.local_ranks == 1)
 
 
 def test_a_wrapper_passes_its_number_on_to_its_one_child(family):

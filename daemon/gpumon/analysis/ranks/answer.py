@@ -17,6 +17,11 @@ from gpumon.traces.sampled import Frame
 RankState = Literal[
     "slow", "stuck", "stopped", "died", "failed", "elsewhere", "working", "waiting", "unread", "missing"
 ]
+# The rules about a GPU that is idle or in a collective, as while its rank is late or waits for another.
+ABOUT_WAITING = (
+    *("gpu-gaps", "blocking-sync", "launch-bound", "work-held-back"),
+    *("exposed-communication", "unexplained-idle"),
+)
 _MOST_HOSTS = 3
 
 
@@ -85,8 +90,12 @@ def group_of(job: RankedJob, places: Sequence[int], state: RankState, spot: Spot
     )
 
 
-def missing_group(job: RankedJob, state: RankState) -> RankGroup:
-    return RankGroup(job.name or None, numbered("rank", job.missing), state, job.missing, [], [], None)
+def absent_group(
+    job: RankedJob, state: RankState, numbers: list[int], pids: Sequence[int] = (), hosts: Sequence[str] = ()
+) -> RankGroup:
+    """Of ranks that the recording has no samples of."""
+    name = numbered("rank", numbers) if numbers else numbered("PID", pids)
+    return RankGroup(job.name or None, name, state, numbers, list(pids), list(dict.fromkeys(hosts)), None)
 
 
 def host_list(hosts: Sequence[str]) -> str:
@@ -105,9 +114,10 @@ def identity(evidence: JobEvidence, places: Sequence[int]) -> str:
     if len(places) != 1:
         return ""
     rank = evidence.job.ranks[places[0]]
-    gpu = f", on device {rank.device.id}" if rank.device else ""
-    uuid = f" ({rank.device.uuid})" if rank.device and rank.device.uuid else ""
-    return f" It is PID {rank.process.pid}{gpu}{uuid}."
+    if not (device := rank.device):
+        return f" It is PID {rank.process.pid}."
+    gpu = f"device {device.id}" if device.nvml_index is None else f"GPU {device.nvml_index}"
+    return f" It is PID {rank.process.pid}, on {gpu}{f' ({device.uuid})' if device.uuid else ''}."
 
 
 def devices_of(job: RankedJob, places: Sequence[int]) -> list[int]:

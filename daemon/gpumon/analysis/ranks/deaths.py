@@ -1,8 +1,12 @@
 """The rank that died first, where the others then waited for it or followed it."""
 
+from collections import defaultdict
+
 import numpy as np
 
+from gpumon.analysis.ranks.answer import RankGroup, absent_group
 from gpumon.analysis.ranks.evidence import JobEvidence
+from gpumon.analysis.ranks.members import RankedJob
 from gpumon.analysis.ranks.stands import Stance
 from gpumon.analysis.ranks.standstill import is_blocked, still_ns
 
@@ -30,6 +34,44 @@ def first_ended(evidence: JobEvidence) -> list[int]:
         return _TOGETHER_NS + (sum(errors) if len(hosts) > 1 else 0)
 
     return [place for place, time in ended.items() if time <= ended[first] + blur(place)]
+
+
+def died_before(evidence: JobEvidence) -> RankGroup | None:
+    """The ranks that were gone when the window began. A gap in the numbers alone does not show that."""
+    job, trace = evidence.job, evidence.trace
+    hosts = {rank.process.host for rank in job.ranks}
+    # A PID that was asked for and had ended can no longer say which rank it was.
+    asked = [
+        each
+        for each in trace.processes
+        if each.ended is not None
+        and not (each.window or each.launch or each.parent_pid)
+        and each.host in hosts
+    ]
+    if asked and (len(asked) <= len(job.missing) or all(rank.number is None for rank in job.ranks)):
+        numbers = job.missing if len(asked) == len(job.missing) else []
+        names = [name for each in asked if (name := trace.hosts.get(each.host))]
+        return absent_group(job, "died", numbers, [each.pid for each in asked], names)
+    numbers = _gaps_in_whole_hosts(job)
+    return absent_group(job, "died", numbers) if numbers else None
+
+
+def _gaps_in_whole_hosts(job: RankedJob) -> list[int]:
+    """The missing numbers that can belong neither to a living process nor to a node that was not asked."""
+    numbers: defaultdict[int, set[int]] = defaultdict(set)
+    for rank in job.ranks if job.missing else ():
+        numbers[rank.process.host].add(rank.number or 0)
+    if not numbers or any(
+        rank.process.local_ranks is None or rank.process.local_ranks > len(numbers[rank.process.host])
+        for rank in job.ranks
+    ):
+        return []
+    most = max(map(len, numbers.values()))
+    if len(job.missing) == 1 < most:
+        return job.missing
+    # Launchers number a node's ranks in a row, or else deal them round, which leaves as many gaps as ranks.
+    rows = (own for own in numbers.values() if max(own) - min(own) + 1 < 1.5 * len(own))
+    return sorted(set(job.missing).intersection(it for own in rows for it in range(min(own), max(own))))
 
 
 def has_died(evidence: JobEvidence, first: list[int]) -> bool:

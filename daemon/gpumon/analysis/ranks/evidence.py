@@ -19,6 +19,7 @@ from gpumon.traces.sampled import THREADS
 from gpumon.traces.schema import GpuFailure
 
 Measure = Literal["kernels", "counters", "stacks"]
+_SHOWN_RATIO = 0.8
 _NCCL_THREAD = re.compile(r"(?i)nccl|gloo")
 
 
@@ -34,8 +35,12 @@ class RankStretches(NamedTuple):
     measured_by: Measure
 
     @property
+    def seen(self) -> int:
+        return self.work.total + self.waiting.total
+
+    @property
     def work_ratio(self) -> float:
-        return self.work.total / max(self.work.total + self.waiting.total, 1)
+        return self.work.total / max(self.seen, 1)
 
 
 class JobEvidence:
@@ -99,6 +104,14 @@ class JobEvidence:
             found.append(RankStretches(seen.without(waiting), waiting, "kernels"))
         return found
 
+    @cached_property
+    def kernels_show_all(self) -> bool:
+        """A kernel is recorded once it ends, so a wait that the window cuts shows only in the stacks."""
+        return all(
+            each and each.seen >= _SHOWN_RATIO * (walk.seen if walk else 0)
+            for each, walk in zip(self.by_kernels, self.walks, strict=True)
+        )
+
     def by_counters(self, place: int) -> RankStretches | None:
         gpu = self.own_gpu(place)
         return RankStretches(gpu.work, gpu.waiting, "counters") if gpu and gpu.work and gpu.waiting else None
@@ -124,10 +137,6 @@ class JobEvidence:
                 homeless = [at for at, it in ranks if not it.device and it.process.host == device.host]
                 found |= dict.fromkeys(homeless if len(homeless) == 1 else (), failed[device.id])
         return found
-
-    @property
-    def missing_have_died(self) -> bool:
-        return False
 
     def plain_waits(self) -> Mask:
         """The stands that are known to wait."""

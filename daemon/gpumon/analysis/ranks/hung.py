@@ -18,17 +18,23 @@ from gpumon.analysis.ranks.answer import (
     capitalised,
     devices_of,
     group_of,
+    host_list,
     identity,
-    missing_group,
     spot_at,
     verb,
     who,
 )
-from gpumon.analysis.ranks.deaths import first_ended, has_died
+from gpumon.analysis.ranks.deaths import died_before, first_ended, has_died
 from gpumon.analysis.ranks.evidence import JobEvidence
-from gpumon.analysis.ranks.members import numbered
 from gpumon.analysis.ranks.stands import Stance, Stand
-from gpumon.analysis.ranks.standstill import LEAST_STILL_NS, Standing, is_blocked, standings, still_ns
+from gpumon.analysis.ranks.standstill import (
+    LEAST_STILL_NS,
+    STILL_RATIO,
+    Standing,
+    is_blocked,
+    standings,
+    still_ns,
+)
 from gpumon.analysis.sites import Doing
 from gpumon.analysis.units import duration
 from gpumon.traces.model import seconds
@@ -73,7 +79,7 @@ class _Blame(NamedTuple):
     cure: str
     spot: Spot | None = None
     remark: str = ""
-    is_missing: bool = False  # the ranks at fault are those that have no process
+    gone: RankGroup | None = None  # those at fault, if they had died before the window
 
 
 def standstill(evidence: JobEvidence) -> RankAnswer | None:
@@ -128,7 +134,7 @@ def _doubt(evidence: JobEvidence, found: Sequence[Standing]) -> str | None:
         if stand and stand.chore:
             return f"{waited}, while {doing} {stand.chore}{at}. Sound jobs do that too, so no rank is blamed."
         return f"{waited}, while {doing} at work{at}. A step may be longer than the window. {_ASK_AGAIN}"
-    if _having(found, "failed", "stopped", "died"):
+    if _having(found, "failed", "stopped", "died") or ((gone := died_before(evidence)) and gone.pids):
         return None
     ranks, trace = evidence.job.ranks, evidence.trace
     gpus = [
@@ -236,12 +242,8 @@ def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
         failure = evidence.failures[failed[0]]
         clause = f"{who(evidence, failed)} {verb(failed, 'has a GPU that has', 'have GPUs that have')} failed"
         return _Blame(failed, f"{clause}: {failure.reason.rstrip('.')}", failure.action or _FOR_DEATH)
-    if evidence.missing_have_died:
-        names = capitalised(numbered("rank", job.missing))
-        clause = (
-            f"{names} {verb(job.missing, 'has', 'have')} no process, and must have died before the window"
-        )
-        return _Blame([], clause, _FOR_DEATH, is_missing=True)
+    if gone := died_before(evidence):
+        return _of_gone(evidence, gone)
     if stopped := _having(found, "stopped"):
         clause = f"{who(evidence, stopped)} {verb(stopped, 'is', 'are')} stopped, by a signal or a debugger"
         pids = " ".join(str(job.ranks[place].process.pid) for place in stopped[:8])
@@ -261,6 +263,16 @@ def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
         return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ELSEWHERE)
     clause = "No rank that was seen stands apart" if is_partial else "No rank stands apart"
     return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ALL)
+
+
+def _of_gone(evidence: JobEvidence, gone: RankGroup) -> _Blame:
+    name = capitalised(gone.name) + (f" on {host_list(gone.hosts)}" if gone.hosts else "")
+    if gone.pids:
+        remark = f" It was PID {gone.pids[0]}." * (len(gone.pids) == len(gone.ranks) == 1)
+        return _Blame([], f"{name} died before the window", _FOR_DEATH, remark=remark, gone=gone)
+    remark = " Every rank of the job that lives on these nodes was recorded."
+    clause = f"{name} {verb(gone.ranks, 'has', 'have')} no process, and most likely died before the window"
+    return _Blame([], clause, _FOR_DEATH, remark=remark, gone=gone)
 
 
 def _of_stuck(evidence: JobEvidence, found: Sequence[Standing], stuck: Sequence[int]) -> _Blame:
@@ -287,7 +299,7 @@ def _by_path(evidence: JobEvidence, found: Sequence[Standing], state: RankState)
 def _elsewhere(evidence: JobEvidence, found: Sequence[Standing]) -> list[int]:
     """The few ranks that wait at another place than most, unless sound ranks would differ in that way."""
     groups = [each for each in _by_path(evidence, found, "waiting") if found[each[0]].stand is not None]
-    if len(groups) < 2 or evidence.is_pipeline or evidence.job.missing or _having(found, "unread"):
+    if len(groups) < 2 or evidence.is_pipeline:
         return []
     most, *few = groups
     odd = sorted(place for group in few for place in group)
@@ -301,7 +313,8 @@ def _elsewhere(evidence: JobEvidence, found: Sequence[Standing]) -> list[int]:
         return evidence.stands.text_of(stands[place].calling_frame)
 
     called = [it for it in odd if stands[it].in_collective or _CALLS_COLLECTIVE.search(text(it) or "")]
-    if called or len(odd) > 1:
+    # A rank that was not seen may hold some of the others at one wait, and the rest at the next.
+    if called or len(odd) > 1 or evidence.job.missing or _having(found, "unread"):
         return called
     # The first rank often reads a result that the others don't, to log it, and so blocks sooner than they.
     is_logging = evidence.job.ranks[odd[0]].number in (0, None) and text(odd[0]) is not None
@@ -324,20 +337,17 @@ def _groups(evidence: JobEvidence, found: Sequence[Standing]) -> list[RankGroup]
 def _hung(evidence: JobEvidence, found: Sequence[Standing], blame: _Blame) -> RankAnswer:
     job, trace = evidence.job, evidence.trace
     waiting, groups = _having(found, "waiting"), _groups(evidence, found)
-    culprits = missing_group(job, "died") if blame.is_missing else group_of(job, blame.places, "stuck")
+    culprits = blame.gone or group_of(job, blame.places, "stuck")
     still = _still_ns(found)
     alive = [place for place in waiting if job.ranks[place].process.ended is None]
     waited = ""
     if alive:
-        spot = _spot(evidence, found, _by_path(evidence, found, "waiting")[0][0])
-        at = (
-            f"{', most of them' * (len(_by_path(evidence, found, 'waiting')) > 1)} at {spot.words}"
-            if spot
-            else ""
-        )
+        most, *rest = _by_path(evidence, found, "waiting")
+        spot = None if rest else _spot(evidence, found, most[0])
+        at_least = " or more" * (still >= STILL_RATIO * (trace.end - trace.start))
         waited = (
-            f" {capitalised(job.names(alive))} {verb(alive, 'has', 'have')} waited{at}, without moving for "
-            f"{duration(seconds(still))}{' or more' * (still >= 0.8 * (trace.end - trace.start))}."
+            f" {capitalised(job.names(alive))} {verb(alive, 'has', 'have')} waited"
+            f"{f' at {spot.words}' if spot else ''} for {duration(seconds(still))}{at_least}."
         )
     start = max(trace.end - still, trace.start) if still else trace.start
     finding = Finding(
@@ -362,7 +372,7 @@ def _hung(evidence: JobEvidence, found: Sequence[Standing], blame: _Blame) -> Ra
     return RankAnswer(
         Outcome.HUNG,
         f"The job {'is hung' if alive else 'has failed'}. {blame.clause}.{waited}",
-        [culprits, *groups] if blame.is_missing else groups,
+        [culprits, *groups] if blame.gone else groups,
         finding,
         Spans(np.array([start]), np.array([trace.end])),
         blame.places,

@@ -17,9 +17,12 @@ from gpumon.traces.model import Mask
 
 LEAST_LAG_RATIO = 0.10  # of the time; sound ranks differ by less
 _CHANCE_ROUNDS = 2  # so many long waits may be a collection of garbage, or a profiler's start
+_ROUNDS_A_PART, _MOST_PARTS = 4, 8
+_LEAST_DEVIATIONS = 3
 _MOST_STAGES = 32
 _STARVED_RATIO, _MORE_STARVED_RATIO = 0.3, 0.2
 _ASLEEP_RATIO = 0.8
+_ONE_LINE_RATIO = 0.7  # ranks that wait do so at one line, and their own work is spread over many
 _LEAST_SHOWN_RATIO = 0.015  # a place with less of a rank's time may be missed by its samples
 _LEAST_SEEN_RATIO = 0.3  # of what was seen of most ranks
 _LEAST_WORK_RATIO = 0.02
@@ -53,14 +56,13 @@ class Lag(NamedTuple):
 
 
 def lags_of(evidence: JobEvidence) -> Iterator[Lag]:
-    """By the surest measure first. Kernels show every wait, so nothing overrules them."""
-    everyone = range(len(evidence.job.ranks))
-    if all(evidence.by_kernels):
-        yield from filter(None, [_by_stretches(evidence, evidence.by_kernels)])
+    """By the surest measure first. Where kernels show every wait, nothing overrules them."""
+    yield from filter(None, [_by_stretches(evidence, evidence.by_kernels)])
+    if evidence.kernels_show_all:
         return
     yield from filter(None, [_by_stacks(evidence)])
-    counted = [evidence.by_counters(place) for place in everyone]
-    yield from filter(None, [_by_stretches(evidence, evidence.by_kernels), _by_stretches(evidence, counted)])
+    counted = [evidence.by_counters(place) for place in range(len(evidence.job.ranks))]
+    yield from filter(None, [_by_stretches(evidence, counted)])
     if not all(counted):
         yield from filter(None, [_by_idleness(evidence), _by_clocks(evidence)])
 
@@ -87,22 +89,23 @@ def _may_be_a_stage(evidence: JobEvidence, slow: Sequence[int]) -> bool:
 
 
 def _recurs(slow: RankStretches, peer: RankStretches, ratio: float) -> bool:
-    """Whether the lag shows in both halves of the time, and without its longest rounds."""
+    """Whether the lag shows in every part of the time, and without its longest rounds."""
 
     def without_longest(of: RankStretches, spans: Spans) -> float:
-        kept = np.sort(spans.end - spans.start)[:-_CHANCE_ROUNDS].sum()
-        return float(kept / max(of.work.total + of.waiting.total, 1))
+        return float(np.sort(spans.end - spans.start)[:-_CHANCE_ROUNDS].sum() / max(of.seen, 1))
 
     # Samples may miss the short work between two waits, or the short wait between two rounds of work.
     by_waits = without_longest(peer, peer.waiting) - without_longest(slow, slow.waiting)
     by_work = without_longest(slow, slow.work) - without_longest(peer, peer.work)
-    return min(max(by_waits, by_work), *(_halves(slow) - _halves(peer))) >= ratio / 4
+    rounds = min(each.total / max(_typical_length(each), 1) for each in (slow.work, peer.waiting))
+    parts = int(np.clip(rounds // _ROUNDS_A_PART, 2, _MOST_PARTS))
+    return bool(min(max(by_waits, by_work), *(_in_parts(slow, parts) - _in_parts(peer, parts))) >= ratio / 4)
 
 
-def _halves(stretches: RankStretches) -> Floats:
-    """Its share of work in each half of its own time, so that no two clocks are compared."""
+def _in_parts(stretches: RankStretches, parts: int) -> Floats:
+    """Its share of work in each part of its own time, so that no two clocks are compared."""
     times = np.concatenate((*stretches.work, *stretches.waiting))
-    edges = np.linspace(times.min(), times.max(), 3).astype(np.int64)
+    edges = np.linspace(times.min(), times.max(), parts + 1).astype(np.int64)
     work, waiting = (each.covered(edges[:-1], edges[1:]) for each in (stretches.work, stretches.waiting))
     shares: Floats = work / np.maximum(work + waiting, 1)
     return shares
@@ -179,6 +182,8 @@ def _by_stacks(evidence: JobEvidence) -> Lag | None:
                 evidence, lag.slow[0], lag.ratio
             ):
                 lags.append(lag._replace(doubt=_doubt_of_stacks(evidence, lag, own, theirs, works)))
+    if unlike := next((lag for lag in lags if lag.doubt is Doubt.OTHER_WORK), None):
+        return unlike  # a later choice has only taken the others' work for waiting
     largest = max((lag.ratio for lag in lags), default=0)
     return next((lag for lag in lags if lag.ratio >= 0.9 * largest), None)
 
@@ -190,7 +195,10 @@ def _is_borne_out(evidence: JobEvidence, lag: Lag, excess: Floats, works: Mask) 
         np.bincount(stance, times.clip(0), len(Stance)).argmax()
         for times in (excess * works, -excess * ~works)
     )
-    are_agreed = len(lag.peers) > 1 or theirs > Stance.PLAIN
+    lacked = (-excess * ~works).clip(0)
+    are_agreed = theirs > Stance.PLAIN or (
+        len(lag.peers) > 1 and lacked.max() >= _ONE_LINE_RATIO * lacked.sum()
+    )
     if (own <= Stance.PLAIN and theirs == Stance.WAITING) or (own == Stance.WORKING and are_agreed):
         return True
     # A thread that waits for its GPU spins, so where one sleeps, that is not what both are doing.
@@ -222,13 +230,17 @@ def _doubt_of_stacks(
         return Doubt.OTHER_WORK
     slow, peer = (evidence.by_stacks(place, lag.waits) for place in (lag.slow[0], lag.peers[0]))
     assert slow and peer
-    if not _recurs(slow, peer, lag.ratio):
+    place, walks = evidence.stands.column("place"), [evidence.walks[at] for at in (lag.slow[0], lag.peers[0])]
+    assert walks[0] and walks[1]
+    # A line whose time varies widely in every rank takes longest in one of them by chance.
+    visits = walks[1].at(place == ((own - theirs) * works).argmax())
+    lengths = (visits.end - visits.start) / walks[1].seen
+    chance = np.sqrt(2 * len(lengths)) * lengths.std() if len(lengths) else 0
+    if lag.ratio < _LEAST_DEVIATIONS * chance or not _recurs(slow, peer, lag.ratio):
         return Doubt.RARE
     # A rank that waits for another waits longer each time. One that is merely faster waits more often.
-    there = evidence.stands.column("place") == ((theirs - own) * ~works).argmax()
-    its, their = (
-        _typical_length(walk.at(there)) for at in (lag.slow[0], lag.peers[0]) if (walk := evidence.walks[at])
-    )
+    there = place == ((theirs - own) * ~works).argmax()
+    its, their = (_typical_length(walk.at(there)) for walk in walks if walk)
     return None if their >= its * (1 + lag.ratio / 2) else Doubt.INDEPENDENT
 
 

@@ -1,14 +1,13 @@
 """Which processes of a trace are the ranks of one job, and how they are called."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpumon.traces.model import Trace, TraceProcess
-from gpumon.traces.schema import Device
+from gpumon.traces.schema import MOST_RANKS, Device
 
 _MOST_RUNS = 4  # of numbers in a list that people read
-_LARGEST_WORLD = 1 << 20  # a size is the process's own word
 
 
 class JobRank(NamedTuple):
@@ -57,9 +56,10 @@ def number_list(numbers: Iterable[int]) -> str:
 def ranked_jobs(trace: Trace) -> list[RankedJob]:
     """A single process is one only if it says that it has peers."""
     candidates: defaultdict[str, list[TraceProcess]] = defaultdict(list)
+    launched = Counter(each.launch for each in trace.processes if each.launch and trace.devices_of(each))
     for each in trace.processes:
         # `torch.multiprocessing.spawn` gives its processes no number that can be seen from outside.
-        if each.rank is not None or (each.job and each.launch and trace.devices_of(each)):
+        if each.rank is not None or (each.launch and launched[each.launch] > 1 and trace.devices_of(each)):
             candidates[each.job or ""].append(each)
     members = {name: _without_relatives(trace, found) for name, found in candidates.items()}
     ids = {each.id for found in members.values() for each in found}
@@ -68,7 +68,7 @@ def ranked_jobs(trace: Trace) -> list[RankedJob]:
         found.sort(key=lambda each: (each.rank is None, each.rank, each.host, each.pid))
         size = max((each.world_size or 0 for each in found), default=0)
         numbers = {each.rank for each in found}
-        is_known = None not in numbers and size <= _LARGEST_WORLD
+        is_known = None not in numbers and size <= MOST_RANKS
         missing = [number for number in range(size * is_known) if number not in numbers]
         if len(found) + len(missing) > 1:
             jobs.append(RankedJob(name, [_rank(trace, each, ids) for each in found], missing))

@@ -10,10 +10,9 @@ from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.answer import (
     Outcome,
     RankAnswer,
-    RankGroup,
+    absent_group,
     capitalised,
     host_list,
-    missing_group,
     verb,
 )
 from gpumon.analysis.ranks.culprit import slow_line
@@ -106,14 +105,15 @@ def _report(evidence: JobEvidence) -> JobReport:
     if remarks := list(_remarks(evidence, answer)):
         sentence = " ".join(filter(None, (answer.sentence, *remarks)))
         answer = answer._replace(outcome=max(answer.outcome, Outcome.UNSURE), sentence=sentence)
-    return JobReport(evidence, answer._replace(groups=_with_missing(evidence, answer.groups)), timelines)
+    if answer.groups and (missing := _unaccounted(evidence, answer)):
+        answer = answer._replace(groups=[*answer.groups, absent_group(evidence.job, "missing", missing)])
+    return JobReport(evidence, answer, timelines)
 
 
-def _with_missing(evidence: JobEvidence, groups: Sequence[RankGroup]) -> Sequence[RankGroup]:
-    job = evidence.job
-    if not job.missing or not groups or groups[0].ranks == job.missing:
-        return groups
-    return [*groups, missing_group(job, "missing")]
+def _unaccounted(evidence: JobEvidence, answer: RankAnswer) -> list[int]:
+    """The numbers of the ranks that were not recorded, and are not known to have died."""
+    dead = set(answer.finding.ranks if answer.finding else ())
+    return [number for number in evidence.job.missing if number not in dead]
 
 
 def _without_outlier(evidence: JobEvidence, stretches: Sequence[RankStretches | None]) -> RankAnswer:
@@ -161,9 +161,11 @@ def _remarks(evidence: JobEvidence, answer: RankAnswer) -> Iterator[str]:
     if trace.absent_hosts:
         hosts = [each.name for each in trace.absent_hosts]
         yield f"Nothing came from {host_list(hosts)}."
-    if job.missing and not (answer.finding and answer.finding.ranks == job.missing):
-        names, was = capitalised(numbered("rank", job.missing)), verb(job.missing, "was", "were")
-        yield f"{names} {was} not recorded, so the cause of any waiting may lie there."
+    if missing := _unaccounted(evidence, answer):
+        names, was = capitalised(numbered("rank", missing)), verb(missing, "was", "were")
+        is_named = answer.finding and (answer.finding.ranks or answer.finding.pids)
+        doubt = "" if is_named else ", so the cause of any waiting may lie there"
+        yield f"{names} {was} not recorded{doubt}."
     for place, failure in list(evidence.failures.items())[:1]:
         if place not in answer.awaited or answer.outcome is not Outcome.HUNG:
             yield f"The GPU of {job.names([place])} has failed: {failure.reason.rstrip('.')}."

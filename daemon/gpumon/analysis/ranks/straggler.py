@@ -7,6 +7,7 @@ import numpy as np
 from gpumon.analysis.findings import GUIDE, Finding
 from gpumon.analysis.intervals import Spans, busy
 from gpumon.analysis.ranks.answer import (
+    ABOUT_WAITING,
     Outcome,
     RankAnswer,
     RankGroup,
@@ -21,14 +22,15 @@ from gpumon.analysis.ranks.answer import (
     who,
 )
 from gpumon.analysis.ranks.culprit import SlowLine, chore_of, slow_line
-from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
-from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, Lag, is_idler, lags_of, starved_cpu
+from gpumon.analysis.ranks.evidence import JobEvidence
+from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, Doubt, Lag, is_idler, lags_of, starved_cpu
 from gpumon.analysis.ranks.period import step_ns
 from gpumon.analysis.steps import steps_on
 from gpumon.analysis.units import duration
 from gpumon.traces.model import Mask, seconds
 
 STRAGGLER = "straggler"
+_LEAST_SEEN_SECONDS = 0.01  # of work on the host, for samples to tell one step from the next
 _FOR_LOADER = (
     "Its loader is slower than the others'. Compare this rank's share of the data, and its node's disk and "
     "network, with theirs. More `num_workers` may hide the delay."
@@ -52,6 +54,7 @@ class _Cause(NamedTuple):
     cure: str
     spot: Spot | None = None
     rules: tuple[str, ...] = ()
+    is_in_bursts: bool = False  # as several workers deliver their batches, with quick steps in between
 
 
 def straggling(evidence: JobEvidence) -> RankAnswer | None:
@@ -63,7 +66,8 @@ def straggling(evidence: JobEvidence) -> RankAnswer | None:
         if not lag.doubt:
             return _as_straggler(evidence, lag)
         doubted = doubted or lag
-        if lag.measured_by == "stacks":  # the GPUs would show the same, without the reason for doubt
+        # The other measures would show the same, without the reason for doubt.
+        if lag.measured_by == "stacks" or lag.doubt is Doubt.OTHER_WORK:
             break
     return doubted and _as_doubt(evidence, doubted)
 
@@ -115,7 +119,8 @@ def _as_doubt(evidence: JobEvidence, lag: Lag) -> RankAnswer:
 
 def _as_straggler(evidence: JobEvidence, lag: Lag) -> RankAnswer:
     job, trace = evidence.job, evidence.trace
-    cause, step = _cause(evidence, lag), _step_seconds(evidence, lag)
+    cause = _cause(evidence, lag)
+    step = _step_seconds(evidence, lag, is_in_bursts=cause.is_in_bursts)
     own, theirs = (evidence.stretches(place, _waits(evidence, lag)) for place in (lag.slow[0], lag.peers[0]))
     is_bound = lag.measured_by == "nvml" and not is_idler(evidence, lag)
     # The GPUs' own waits are the surer figure, since the host's may lie partly behind work.
@@ -124,7 +129,7 @@ def _as_straggler(evidence: JobEvidence, lag: Lag) -> RankAnswer:
         lag = lag._replace(ratio=ratio) if ratio >= LEAST_LAG_RATIO else lag
     window = Spans(np.array([trace.start]), np.array([trace.end]))
     places = theirs.waiting if theirs and theirs.waiting.total else window
-    lost = lag.ratio * seconds(_seen(theirs) if theirs and lag.measured_by == "kernels" else window.total)
+    lost = lag.ratio * seconds(theirs.seen if theirs and lag.measured_by == "kernels" else window.total)
     cost = f"{'up to ' * is_bound}{lag.ratio:.0%} of the time"
     cost += f" ({duration(lag.ratio * step)} of each {duration(step)} step)" if step else ""
     others = the_others(len(lag.peers))
@@ -168,18 +173,17 @@ def _as_straggler(evidence: JobEvidence, lag: Lag) -> RankAnswer:
     )
 
 
-def _seen(stretches: RankStretches) -> int:
-    return stretches.work.total + stretches.waiting.total
-
-
-def _step_seconds(evidence: JobEvidence, lag: Lag) -> float | None:
+def _step_seconds(evidence: JobEvidence, lag: Lag, *, is_in_bursts: bool) -> float | None:
     ranks = (lag.peers[0], lag.slow[0])
     for device in filter(None, (evidence.job.ranks[place].device for place in ranks)):
         if len(evidence.trace.gpu) and (steps := steps_on(evidence.trace, device)):
             return seconds(np.diff(steps.edges).mean())
     # Samples can miss a round but hardly add one, so the shorter period is the truer.
     periods = [step_ns(evidence.stands, walk) for place in ranks if (walk := evidence.walks[place])]
-    return min(map(seconds, filter(None, periods)), default=None)
+    step = min(map(seconds, filter(None, periods)), default=None)
+    if step and is_in_bursts and (peer := evidence.by_stacks(lag.peers[0], _waits(evidence, lag))):
+        return step if step * peer.work_ratio >= _LEAST_SEEN_SECONDS else None
+    return step
 
 
 def _cause(evidence: JobEvidence, lag: Lag) -> _Cause:
@@ -193,12 +197,12 @@ def _cause(evidence: JobEvidence, lag: Lag) -> _Cause:
             f"they were ready to run, because of {cpu.limit}."
         )
         spot = line.spot if line and not line.is_spread else None
-        return _Cause("its starved CPU", sentence, cpu.cure, spot, rules=("cpu-starved",))
+        return _Cause("its starved CPU", sentence, cpu.cure, spot, rules=("cpu-starved", *ABOUT_WAITING))
     if line and (lag.measured_by == "stacks" or not (longer or handicap)):
         return _of_line(line)
     if handicap and not is_idler(evidence, lag):
         sentence = f"has a GPU that {handicap.words}."
-        return _Cause(f"its GPU, which {handicap.words}", sentence, handicap.cure, rules=("throttling",))
+        return _Cause("its slow GPU", sentence, handicap.cure, rules=("throttling",))
     if rank.device and (others := evidence.trace.others_on(rank.device)):
         sentence = f"shares its GPU with processes that were not recorded: {others}."
         return _Cause("other processes on its GPU", sentence, _FOR_NEIGHBOURS)
@@ -218,8 +222,9 @@ def _of_line(line: SlowLine) -> _Cause:
     if line.waiter:
         helper = "its loader's workers" if line.stand.site.is_loader_worker else "another thread or process"
         sentence = f"waits at {line.waiter.words} for this line, which runs in {helper}"
+    cure = _FOR_LOADER if line.stand.in_loader else _FOR_LINE
     return _Cause(
-        line.spot.words, f"{sentence}.", _FOR_LOADER if line.stand.in_loader else _FOR_LINE, line.spot
+        line.spot.words, f"{sentence}.", cure, line.spot, ABOUT_WAITING, is_in_bursts=bool(line.waiter)
     )
 
 
@@ -230,4 +235,4 @@ def _longer_kernels(evidence: JobEvidence, lag: Lag) -> float | None:
         return None
     works = (evidence.kernels_of(place) for place in (lag.slow[0], lag.peers[0]))
     own, theirs = (busy(work, evidence.computes[work.operation]).total for work in works)
-    return own / theirs if theirs and own - theirs >= lag.ratio * _seen(stretches) / 2 else None
+    return own / theirs if theirs and own - theirs >= lag.ratio * stretches.seen / 2 else None

@@ -25,6 +25,7 @@ class Membership(NamedTuple):
     launch: str | None = None
     # The ancestors that claim the same rank, the nearest first. It is theirs if one of them is a rank.
     holders: tuple[int, ...] = ()
+    local_ranks: int | None = None  # of its launch that live on this host, where they were counted
 
 
 class _ProcessFiles:
@@ -79,6 +80,10 @@ class _ProcessFiles:
         for _ in range(_MOST_ANCESTORS):
             if process.parent:
                 yield (process := _ProcessFiles(process.parent))
+
+
+def has_claim(pid: int) -> bool:
+    return _ProcessFiles(pid).claim is not None
 
 
 def read_membership(pid: int, placement: Placement) -> Membership:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from gpumon.errors import GpumonError, NotFoundError, NotPermittedError
 from gpumon.owners.cgroups import Placement, parse_cgroups
 from gpumon.recording.options import Caller
-from gpumon.recording.targets.membership import Membership, read_membership
+from gpumon.recording.targets.membership import Membership, has_claim, read_membership
 from gpumon.titles import program_name
 
 DRIVER_THREAD = re.compile(r"cuda[0-9a-f]{8,11}|cuda-EvtHandlr")
@@ -174,6 +175,27 @@ def among(target: Target, others: Sequence[Target]) -> Target:
     if holders and not target.parent_pid and any(each.membership == target.membership for each in peers):
         return replace(target, membership=Membership(launch=target.membership.launch))
     return target
+
+
+def with_local_ranks(targets: Sequence[Target]) -> list[Target]:
+    """Counts the living ranks of each launch that lacks some, to tell a dead rank from one left out."""
+    named = Counter(each.membership.launch for each in targets)
+    lacking = {
+        each.membership.launch: each.identity.uids[1]
+        for each in targets
+        if named[each.membership.launch] < (each.membership.world_size or 0)
+    }
+    ranks: defaultdict[str | None, set[int]] = defaultdict(set)
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc") if lacking else ())):
+        with suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid in lacking.values() and has_claim(pid):
+                found = read_membership(pid, _read_placement(pid))
+                ranks[found.launch].update(() if found.rank is None else [found.rank])
+    counts = {launch: len(ranks[launch]) or None for launch in lacking}
+    return [
+        replace(each, membership=each.membership._replace(local_ranks=counts.get(each.membership.launch)))
+        for each in targets
+    ]
 
 
 def read_state(pid: int, start_ticks: int | None = None) -> str | None:

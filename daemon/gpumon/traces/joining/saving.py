@@ -88,6 +88,7 @@ def _describe(database: sqlite3.Connection, trace: Trace) -> None:
         "rank",
         "world_size",
         "launch",
+        "local_ranks",
         "cut_short",
         "note",
     )
