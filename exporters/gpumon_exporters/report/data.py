@@ -23,7 +23,7 @@ _SUMMARY_COLUMNS = [
     *("file", "line", "function", "gpu_seconds", "host_seconds"),
     *("source", "start_seconds", "median_seconds", "p10_seconds", "p90_seconds", "spread_seconds"),
     *("compute_seconds", "communication_seconds", "copy_seconds", "idle_seconds"),
-    *("size_bytes", "group_size", "recorded_ranks", "waiting_seconds", "transfer_seconds"),
+    *("size_bytes", "group_size", "recorded_ranks", "blocks", "waiting_seconds", "transfer_seconds"),
     *("algorithm_bytes_per_second", "bus_bytes_per_second", "matched_by"),
     *("rank", "host", "pid", "job", "work_seconds", "measured_by"),
 ]

@@ -10,7 +10,6 @@ from gpumon.analysis.load import LoadSummary
 from gpumon.analysis.summary import DeviceSummary, Summary
 from gpumon_exporters.report import tables
 
-MOST_DEVICES = 8  # with a row each
 _MOST_ALIKE = 3
 _MOST_WARNINGS = 12
 _NUMBERED_WORD = re.compile(r"(?<!\S)(?=\S*\d)\S+")
@@ -24,7 +23,7 @@ class DeviceRow(NamedTuple):
 
 def device_rows(summary: Summary, *, every: bool = False) -> list[DeviceRow]:
     """Many devices give their mean, and those at either end."""
-    if every or len(summary.devices) <= MOST_DEVICES:
+    if every or len(summary.devices) <= tables.MOST_DEVICES:
         return [_row(summary, device) for device in summary.devices]
     known = [each for each in summary.devices if tables.parts(each.breakdown)]
     count = f"{len(known):,} devices" + " whose load is known" * (len(known) < len(summary.devices))

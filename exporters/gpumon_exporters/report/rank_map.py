@@ -34,6 +34,11 @@ class MapRow(NamedTuple):
     time: RankTime | None = None
     name: str = ""  # in the table of ranks
 
+    @property
+    def is_stuck(self) -> bool:
+        """Its time outside waits is then no work."""
+        return bool(self.blame and self.group and self.group.state in ("stuck", "stopped"))
+
 
 def map_rows(analysis: Analysis) -> list[MapRow]:
     """Job by job and host by host. A rank that is missing follows the one before it."""
@@ -101,6 +106,7 @@ def _facts(
     trace: Trace, row: MapRow, hosts: dict[str, int], tree: PackedFrames
 ) -> Iterator[tuple[str, object]]:
     yield "blame", row.blame
+    yield "stuck", row.is_stuck or None
     yield "state", row.group and rank_tables.STATES[row.group.state]
     if not (row.time and row.timeline):
         yield "label", f"Rank {row.number}"

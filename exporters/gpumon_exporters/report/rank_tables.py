@@ -76,7 +76,8 @@ def rank_names(advice: Advice) -> list[str]:
 
 def rank_tables(advice: Advice, top: int | None) -> list[ReportTable]:
     """Those that wait least come first. A table that is cut still has the median rank and the last."""
-    if len(advice.ranks) < 2 or not any(each.measured_by for each in advice.ranks):
+    # In a hung job the groups say it all.
+    if len(advice.ranks) < 2 or advice.status == "hung" or not any(each.measured_by for each in advice.ranks):
         return []
     rows = [_row(*each) for each in zip(advice.ranks, rank_names(advice), strict=True)]
     rows.sort(key=lambda row: row.cells[-1].value)

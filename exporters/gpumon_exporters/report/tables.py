@@ -53,7 +53,7 @@ _COLLECTIVES = {
 _BOUNDS = {"tensor": "tensor cores", "dram": "memory", "parallelism": "too few blocks", "other": "other"}
 _PROFILERS = {"pytorch": "PyTorch profiler", "nsight": "Nsight Systems", "jax": "JAX profiler"}
 _FEWEST_FOR_PERCENTILES = 10
-_MOST_LISTED = 7
+MOST_DEVICES = 8  # that are listed one by one
 _Item = TypeVar("_Item")
 
 
@@ -115,6 +115,14 @@ def kind_tables(summary: Summary) -> list[ReportTable]:
     )
 
 
+def shown_activity(summary: Summary) -> list[KernelActivity]:
+    """With many devices, a kernel has only the row of the one on which it took longest."""
+    if len(summary.devices) <= MOST_DEVICES:
+        return summary.kernel_activity
+    longest = {each.name: each for each in reversed(summary.kernel_activity)}
+    return [each for each in summary.kernel_activity if longest[each.name] is each]
+
+
 def activity_tables(summary: Summary, top: int | None) -> list[ReportTable]:
     def row(kernel: KernelActivity) -> ReportRow:
         bound = (
@@ -125,7 +133,7 @@ def activity_tables(summary: Summary, top: int | None) -> list[ReportTable]:
         device = f" on device {kernel.device}" * (len(summary.devices) > 1)
         return ReportRow([*_cells(kernel, _ACTIVITY), bound], kernel.short_name + device, kernel.name)
 
-    return _tables("Kernels' activity", [*_ACTIVITY, "Bound by"], summary.kernel_activity, row, top)
+    return _tables("Kernels' activity", [*_ACTIVITY, "Bound by"], shown_activity(summary), row, top)
 
 
 def operator_tables(summary: Summary, top: int | None) -> list[ReportTable]:
@@ -182,8 +190,12 @@ def collective_tables(summary: Summary, top: int | None) -> list[ReportTable]:
 
     def row(totals: CollectiveTotals) -> ReportRow:
         count, size = totals.recorded_ranks or 0, totals.group_size or 0
-        ranks = f"{count:,} of {size:,}" if count < size else f"{count:,}"
-        name = f"{totals.kind}, {ranks} ranks" if totals.matched_by else f"{totals.kind}, not matched"
+        about = (
+            size and (f"{count:,} of {size:,} ranks" if count < size else f"{size:,} ranks"),
+            totals.blocks and f"{totals.blocks:,} block{'s' * (totals.blocks > 1)}",
+            not totals.matched_by and "not matched",
+        )
+        name = ", ".join((totals.kind, *(each for each in about if isinstance(each, str))))
         return ReportRow(_cells(totals, columns), name, name)
 
     return _tables("Collectives, for the mean rank", list(columns), rows, row, top)
@@ -335,7 +347,7 @@ def stake(finding: Finding, summary: Summary) -> str:
     text = f"up to {time} ({percent(finding.max_saving_ratio)})"
     if len(summary.devices) > 1 and finding.devices:
         worst, *others = finding.devices
-        also = f"{len(others):,} others" if len(others) > _MOST_LISTED else ", ".join(map(str, others))
+        also = f"{len(others):,} others" if len(others) >= MOST_DEVICES else ", ".join(map(str, others))
         text += f" on device {worst}" + f"; also on {also}" * bool(others)
     return text
 

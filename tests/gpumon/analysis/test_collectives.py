@@ -81,7 +81,7 @@ def test_bandwidth_is_as_nccl_tests_define_it_and_leaves_out_the_waiting(name, s
 def test_without_sizes_there_is_no_bandwidth():
     (row,) = collectives_of(data_parallel().trace()).totals
     assert (row.size_bytes, row.algorithm_bytes_per_second, row.bus_bytes_per_second) == (None,) * 3
-    assert (row.recorded_ranks, row.transfer_seconds) == (4, pytest.approx(0.18, rel=0.01))
+    assert (row.blocks, row.transfer_seconds) == (8, pytest.approx(0.18, rel=0.01))
 
 
 @pytest.mark.parametrize("says", SAYS)
@@ -114,7 +114,7 @@ def test_a_send_is_matched_with_its_receive(says, has_a_stream_for_each_peer, sk
     trace = job.trace(skews=skews)
     expect_true_waits(job, trace)
     (row,) = collectives_of(trace).totals
-    assert (row.kind, row.recorded_ranks) == ("send_recv", 2)
+    assert (row.kind, row.recorded_ranks) == ("send_recv", says and 2)
     assert row.bus_bytes_per_second == (says and pytest.approx(2**20 / 300e-6, rel=0.01))
 
 
@@ -130,6 +130,19 @@ def test_a_broadcast_is_matched_though_its_root_leaves_before_the_slow_rank_come
     trace = job.trace(skews=(0, 1e6))
     expect_true_waits(job, trace)
     assert None not in ways_in(trace)
+
+
+def test_groups_that_keep_step_without_a_name_take_no_ranks_from_each_other():
+    job = PlayedJob(64, per_host=8)
+    for _ in range(10):
+        for _ in range(10):
+            job.compute(3000)
+            for host in range(8):
+                job.meet(range(8 * host, 8 * host + 8), 200, grid=4)
+        job.meet(job.ranks, 3000, grid=16)
+    trace = job.trace()
+    expect_true_waits(job, trace, within=0.0005)
+    assert [(row.blocks, row.calls) for row in collectives_of(trace).totals] == [(16, 10), (4, 100)]
 
 
 def test_a_few_lost_records_shift_no_other_collective():

@@ -30,7 +30,8 @@ class CollectiveTotals:
     kind: CollectiveKind
     size_bytes: int | None  # the mean, where each rank has its own
     group_size: int | None
-    recorded_ranks: int | None  # of each group
+    recorded_ranks: int | None  # of each group. Without a name, groups that keep step may be taken for one.
+    blocks: int | None  # of the kernel, which tells collectives apart where their groups are unknown
     calls: float
     total_seconds: float
     waiting_seconds: float | None
@@ -103,7 +104,10 @@ def _totals(calls: Calls, matches: Matches, transfer: Integers) -> Iterator[Coll
     size = np.where(matched, _least(matches, calls.size), -1)
     size = np.where(np.array([each.is_even for each in kinds])[kind], size, size.clip(max=0))
     group_size = np.array([each.group_size or 0 for each in calls.signatures])[calls.signature] * matched
-    for rows in runs_of(np.arange(len(calls)), kind, size, group_size, recorded, matches.way):
+    blocks = np.array([each.blocks or 0 for each in calls.signatures])[calls.signature] * matched
+    recorded *= group_size > 0
+    keys = (matched.astype(np.int8), matches.way, kind, size, group_size, recorded, blocks)
+    for rows in runs_of(np.arange(len(calls)), *keys):
         first, members = rows[0], len(np.unique(calls.member[rows]))
         ranks, is_matched = int(group_size[first]), bool(matched[first])
         total, moving = int((calls.end[rows] - calls.start[rows]).sum()), int(transfer[rows].sum())
@@ -115,6 +119,7 @@ def _totals(calls: Calls, matches: Matches, transfer: Integers) -> Iterator[Coll
             size_bytes=round(moved / len(rows)) if moved else None,
             group_size=ranks or None,
             recorded_ranks=int(recorded[first]) or None,
+            blocks=int(blocks[first]) or None,
             calls=len(rows) / members,
             total_seconds=seconds(total / members),
             waiting_seconds=seconds((total - moving) / members) if is_matched else None,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import StrEnum
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +66,9 @@ class Signature(NamedTuple):
     kind: CollectiveKind
     group: str | None = None
     group_size: int | None = None
-    detail: Hashable = None  # a kernel's function and grid, or else the ranks of the group or of the pair
+    detail: Hashable = None  # the ranks of the group or of the pair, or else the kernel's function
     size: int | None = None  # in bytes; unknown, too, where each rank has its own
+    blocks: int | None = None  # of the kernel, where the group is unknown
 
 
 @dataclass(frozen=True)
@@ -154,8 +156,10 @@ def _signature(operation: Operation, process: TraceProcess) -> Signature:
     if not call or call.group is None:
         kind = _kind_of(function, call.name if call else "")
         # NCCL chooses a collective's grid from its size, alike in all ranks, and a send's from its peers.
-        grid = () if kind is CollectiveKind.SEND_RECEIVE else operation.grid
-        return Signature(process.job, kind, detail=(function, grid))
+        is_alike = operation.grid and kind is not CollectiveKind.SEND_RECEIVE
+        return Signature(
+            process.job, kind, detail=function, blocks=prod(operation.grid) % 2**62 if is_alike else None
+        )
     kind, ranks, count = _kind_of(call.name, function), call.group_ranks, call.group_size
     if kind is CollectiveKind.SEND_RECEIVE:
         if call.peer is None or process.rank is None:

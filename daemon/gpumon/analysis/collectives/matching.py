@@ -6,6 +6,7 @@ kernels overlap, and they end at nearly one moment.
 
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from gpumon.traces.model import Integers, Mask, Trace
 
 _PROBES = 16
 _FITTING_RATIO = 0.9  # of two ranks' calls, which leaves room for a few lost records
-_MISSED_RATIO = 0.01
+_LIKELY_RATIO = 0.75  # of a few of them, which spare most ranks the full test
+_MISSED_RATIO = 0.005
 _TOGETHER_RATIO = 0.02  # of a kernel's length; ends that must prove a match alone are this near
 _FEWEST_REPEATS = 3
 _REPEATED_RATIO = 0.25  # of a rank's calls; fewer may end with another's by chance
@@ -150,22 +152,38 @@ class _Streams:
 
     def groups(self) -> Iterator[list[Integers]]:
         """For each member, two rows: its calls, and for each the leader's call that it goes with, or -1."""
-        free = np.ones(len(self._streams), bool)
+        free, cores = np.ones(len(self._streams), bool), self._cores()
         for place, leader in enumerate(self._streams):
             if not free[place]:
                 continue
             free[place] = False
             others = np.flatnonzero(free)
             _, overlap, inside = self._partners(leader, self._probes[others])
-            likely = others[2 * overlap.sum(axis=1) >= inside.sum(axis=1).clip(min=1)]
+            is_likely = overlap.sum(axis=1) >= _LIKELY_RATIO * inside.sum(axis=1).clip(min=1)
+            is_likely &= ~np.isin(cores[others], cores[others[~is_likely]]) | (cores[others] == cores[place])
             group = {self._calls.member[leader[0]]: np.array([leader, leader])}
-            for other in likely.tolist():
-                rows = self._streams[other]
-                member = self._calls.member[rows[0]]
-                if member not in group and (found := self._in_step(leader, rows)) is not None:
-                    group[member], free[other] = np.array([rows, found]), False
+            for core in runs_of(others[is_likely], cores):
+                # Groups that do the same work keep step, and must not take single ranks from each other.
+                tested = ((other, self._in_step(leader, self._streams[other])) for other in core.tolist())
+                is_own = cores[core[0]] == cores[place]
+                fitting = list((filter if is_own else takewhile)(lambda each: each[1] is not None, tested))
+                for other, found in fitting if is_own or len(fitting) == len(core) else ():
+                    rows = self._streams[other]
+                    if (member := self._calls.member[rows[0]]) not in group:
+                        group[member], free[other] = np.array([rows, found]), False
             if len(group) > 1 and not self._has_nearer_peers(list(group.values())):
                 yield list(group.values())
+
+    def _cores(self) -> Integers:
+        """A number for each stream, which those share whose calls end at the very same moments."""
+        cores = np.full(len(self._streams), -1)
+        for place, leader in enumerate(self._streams):
+            if cores[place] < 0:
+                others = np.flatnonzero(cores < 0)
+                ends, own = self._end[self._probes[others]], self._end[leader]
+                is_same = np.abs(own[nearest(own, ends)] - ends) <= SLACK_NS // 2
+                cores[others[is_same.mean(axis=1) >= _LIKELY_RATIO]] = place
+        return cores
 
     def _partners(self, leader: Integers, rows: Integers) -> tuple[Integers, Mask, Mask]:
         """For each row: the leader's nearest call, whether they overlap, and whether both were recording."""
@@ -185,8 +203,10 @@ class _Streams:
         if not self._signature.group_size:  # where the file names the group, overlap is proof enough
             pairs = np.array([rows[overlap], partners[overlap]])
             shorter = (self._end[pairs] - self._start[pairs]).min(axis=0)
-            together = np.abs(np.diff(self._end[pairs], axis=0)[0]) <= SLACK_NS + shorter
-            if missed.sum() > _MISSED_RATIO * expected or 2 * together.sum() <= len(together):
+            apart = np.abs(np.diff(self._end[pairs], axis=0)[0])
+            together = apart <= SLACK_NS + shorter
+            misses = missed.sum() > _MISSED_RATIO * expected and np.median(apart) > SLACK_NS
+            if misses or 2 * together.sum() <= len(together):
                 return None
             # Two stages that both wait for a third overlap too.
             if self._signature.kind is CollectiveKind.SEND_RECEIVE and together.sum() < _FEWEST_REPEATS:

@@ -57,7 +57,7 @@ function channelsOf(pen, colour) {
 function paintRanks(pen, first, end, y, high) {
   const [wide, count] = [width - GUTTER, Math.min(end - first, Math.round(high * devicePixelRatio))];
   const picture = new ImageData(wide, count);
-  const [working, waiting] = [theme.work, theme.waiting].map((colour) => channelsOf(pen, colour));
+  const [working, waiting] = [end - first === 1 && ranks[first].stuck ? theme.alert : theme.work, theme.waiting].map((colour) => channelsOf(pen, colour));
   const edges = Array.from({ length: count + 1 }, (_, line) => first + Math.round((line * (end - first)) / count));
   for (let x = 0; x < wide; x++) {
     const [firstBin, endBin] = binsAt(GUTTER + x);
@@ -79,30 +79,27 @@ function outlineRank(pen, colour, y, high) {
   Object.assign(pen, { strokeStyle: colour, lineWidth: 2 }).strokeRect(GUTTER + 1, y, width - GUTTER - 2, high);
 }
 
-function labelRank(pen, rank, y, aside) {
+function labelRank(pen, rank, y, aside, colour = theme.text) {
   if (rank.blame) pen.font = `600 ${FONT}`;
   const text = rank.blame ? `${rank.label} ▸` : rank.label;
   pen.textAlign = "right";
-  write(pen, rank.blame ? theme.alert : theme.text, text, GUTTER - 6, y + 1, GUTTER / 2);
+  write(pen, rank.blame ? theme.alert : colour, text, GUTTER - 6, y + 1, GUTTER / 2);
   const room = GUTTER - 22 - pen.measureText(text).width;
   Object.assign(pen, { textAlign: "left", font: FONT });
   write(pen, theme.muted, aside, 6, y + 1, room);
 }
 
-/** Hosts have bands of alternate shades. Where those are thin, every so many has its name and first rank. */
+/** Hosts have bands of alternate shades. Where those would be thin, a band has several, and names its first. */
 function drawHosts(pen, taken) {
-  const every = Math.ceil((2 * LABELLED * hostBands.length) / mapHeight) ** isCrowded;
-  hostBands.forEach((band, number) => {
-    const [top, high] = [rankY(band.first), (band.end - band.first) * rankPitch];
-    if (number % (2 * every) < every) fill(pen, theme.band, 0, top, GUTTER, high);
-    if (number && high >= 8) fill(pen, theme.card, GUTTER, Math.round(top) - 1, width, 2);
-    const y = top + LABELLED / 2;
-    if (!isCrowded || number % every || y > mapTop + mapHeight || taken.some((other) => Math.abs(other - y) < LABELLED)) return;
-    write(pen, theme.muted, hostOf(band), 6, y + 1, GUTTER / 2);
-    Object.assign(pen, { textAlign: "right" });
-    write(pen, theme.muted, ranks[band.first].label, GUTTER - 6, y + 1, GUTTER / 2 - 14);
-    Object.assign(pen, { textAlign: "left" });
-    taken.push(y);
+  const every = isCrowded ? 2 ** Math.max(0, Math.ceil(Math.log2((LABELLED * hostBands.length) / mapHeight))) : 1;
+  const shown = hostBands.filter((_, number) => number % every === 0);
+  shown.forEach((band, number) => {
+    const [top, bottom] = [band.first, shown[number + 1]?.first ?? ranks.length].map(rankY);
+    if (number % 2 === 0) fill(pen, theme.band, 0, top, GUTTER, bottom - top);
+    if (number && every === 1 && rankPitch >= 4) fill(pen, theme.card, GUTTER, Math.round(top) - 1, width, 2);
+    const y = top + Math.min(bottom - top, ROW) / 2;
+    if (!isCrowded || bottom - top < LABELLED - 2 || taken.some((other) => Math.abs(other - y) < LABELLED)) return;
+    labelRank(pen, { label: ranks[band.first].label }, y, hostOf(band), theme.muted);
   });
 }
 
@@ -124,14 +121,15 @@ function drawRankMap() {
   for (const rank of isCrowded ? [] : ranks) fill(pen, theme.card, GUTTER, Math.round(rankY(rank.place)), width, 1);
   for (const rank of named) labelRank(pen, rank, middleOf(rank), isCrowded || rank.place === rank.band.first ? hostOf(rank) : "");
   // However thin its row, a marked rank is drawn alone and a few pixels high.
-  const high = Math.max(rankPitch, 7);
+  const high = Math.max(rankPitch, 9);
   for (const rank of [...culprits, ...(chosenRank ? [chosenRank] : [])]) {
     const y = middleOf(rank) - high / 2;
-    if (rank !== chosenRank && !named.includes(rank)) fill(pen, theme.alert, GUTTER - 4, middleOf(rank) - 1, 4, 2);
-    else {
-      if (high > rankPitch) paintRanks(pen, rank.place, rank.place + 1, y, high);
-      outlineRank(pen, rank.blame ? theme.alert : theme.text, y, high);
+    if (rank !== chosenRank && !named.includes(rank)) {
+      fill(pen, theme.alert, GUTTER - 4, middleOf(rank) - 1, rank.stuck ? width : 4, 2);
+      continue;
     }
+    paintRanks(pen, rank.place, rank.place + 1, y, high);
+    outlineRank(pen, rank.blame ? theme.alert : theme.text, y, high);
   }
   enlarged.forEach((rank, row) => {
     const y = AXIS + row * ROW;
@@ -157,7 +155,7 @@ function describeRank(rank, more = []) {
     ["Host", rank.pid && hostOf(rank)],
     ["PID", rank.pid],
     ["Device", rank.device],
-    ["Work", waitShare(rank) >= 0 ? showTime(rank.work) : "unknown"],
+    [rank.stuck ? "Stuck" : "Work", waitShare(rank) >= 0 ? showTime(rank.work) : "unknown"],
     ["Waiting", waitShare(rank) >= 0 ? `${showTime(rank.wait)} (${showShare(waitShare(rank))})` : "unknown"],
     ["Line", rank.node ? ownLineOf(rank.node)?.names[1] : null],
   ];
@@ -195,9 +193,9 @@ function rankUnder({ offsetY }) {
   return (rankPitch < 4 && [...culprits, chosenRank].find(isNear)) || ranks[Math.floor((offsetY - mapTop) / rankPitch)];
 }
 
-function momentOf({ place }, x) {
+function momentOf({ place, stuck }, x) {
   const [work, wait] = sharesIn(place, place + 1, ...binsAt(x));
-  const parts = Object.entries({ work, waiting: wait, unknown: 1 - work - wait }).filter(([, share]) => share > 0.02);
+  const parts = Object.entries({ [stuck ? "stuck" : "work"]: work, waiting: wait, unknown: 1 - work - wait }).filter(([, share]) => share > 0.02);
   const words = parts.length > 1 ? parts.map(([name, share]) => `${showShare(share)} ${name}`).join(", ") : parts[0][0];
   return [`At ${(timeAt(x) / 1e9).toFixed(3)} s`, words];
 }

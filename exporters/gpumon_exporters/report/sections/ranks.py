@@ -11,7 +11,7 @@ from gpumon.analysis.summary import Summary
 from gpumon_exporters.report import rank_tables, tables
 from gpumon_exporters.report.rank_map import MapRow
 from gpumon_exporters.report.sections import totals
-from gpumon_exporters.report.sections.markup import asset, text
+from gpumon_exporters.report.sections.markup import asset, swatch, text
 
 _MOST_GROUPS = 8
 
@@ -29,6 +29,7 @@ def render(advice: Advice, rows: Sequence[MapRow]) -> str:
         sentence=text(" ".join((f"{count}.", *rank_tables.how_measured(advice)))),
         groups=groups and f'<ul id="rank-groups">{groups}</ul>',
         count=len(rows),
+        stuck=f"<span>{swatch('stuck')}Stuck</span>" * any(row.is_stuck for row in rows),
     )
 
 

@@ -19,7 +19,7 @@ the GPU did work that was not recorded.</p></section>"""
 def render(summary: Summary) -> str:
     if not (shown := tables.activity_tables(summary, totals.MAX_ROWS)):
         return _UNMEASURED * bool(summary.kernels and COUNTERS.word in summary.record)
-    kernels = summary.kernel_activity[: totals.MAX_ROWS]
+    kernels = tables.shown_activity(summary)[: totals.MAX_ROWS]
     known = [
         (row, each)
         for row, each in enumerate(kernels[:_MOST_POINTS])
@@ -31,7 +31,7 @@ def render(summary: Summary) -> str:
     key = "".join(f"<span>{swatch(kind)}{kind.label}</span>" for kind in kinds)
     covered = sum(each.total_seconds for each in summary.kernel_activity)
     share = covered / (sum(each.total_seconds for each in summary.kernels) or 1)
-    left_out = len(summary.kernel_activity) - len(known)
+    left_out = shown[0].total - len(known)
     notes = f"A larger point took more time. These kernels have {share:.0%} of all kernels' time."
     notes += f" Not plotted, for lack of a counter or of room: {left_out:,}." * bool(left_out)
     return f"""<section id="roofline" class="totals"><h2>{shown[0].title}</h2>
