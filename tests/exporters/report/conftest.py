@@ -5,6 +5,7 @@ from gpumon.analysis.advice import analyse
 from gpumon.analysis.comparison import NamedReport, compare
 from gpumon.analysis.summary import summarise
 from gpumon.traces.loading import load
+from gpumon.traces.model import Trace
 from gpumon_exporters.report import page, report_of
 from tests.fakes.pythons import job_folder, python_job  # noqa: F401
 from tests.fakes.targets.fixtures import recorder  # noqa: F401
@@ -35,10 +36,11 @@ def visit(tab, tmp_path):
         tab.on(event, listener)
 
     def open_page(file, width=1300, height=1000, baseline=None):
-        path, trace = tmp_path / f"page{len(opened)}.html", load(file)
+        path, trace = tmp_path / f"page{len(opened)}.html", file if isinstance(file, Trace) else load(file)
         summary, analysis = summarise(trace), analyse(trace)
-        current = NamedReport(file.name, summary, analysis.advice)
-        comparison = baseline and compare(current, NamedReport(baseline.name, *report_of(baseline)))
+        comparison = baseline and compare(
+            NamedReport(file.name, summary, analysis.advice), NamedReport(baseline.name, *report_of(baseline))
+        )
         html = page.render(trace, f"title {HOSTILE}", comparison, summary=summary, analysis=analysis)
         path.write_text(html, encoding="utf-8")
         opened.append(path.as_uri())

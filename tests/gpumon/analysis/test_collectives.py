@@ -1,5 +1,7 @@
 """Collectives are matched across ranks, or said not to be."""
 
+import tarfile
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from gpumon.analysis.collectives import collectives_of
 from gpumon.traces.loading import load, select
 from tests.fakes.ranks import SyntheticJob
 from tests.gpumon.analysis.collective_jobs import PlayedJob, data_parallel
+from tests.gpumon.analysis.test_ranks_recorded import RECORDINGS
 
 YEAR = 3.15e13  # microseconds
 SAYS = [None, "group", "sequence"]
@@ -190,3 +193,18 @@ def test_a_recording_of_our_own_gives_the_planted_delay(tmp_path):
     times = {each.rank: collectives_of(trace).by_process[each.id] for each in trace.processes}
     per_step = {rank: each.waiting.total / each.matched / 1e9 for rank, each in times.items()}
     assert per_step == pytest.approx({0: 0.1, 1: 0, 2: 0.1, 3: 0.1}, abs=0.003)
+
+
+def test_real_ranks_that_take_turns_on_one_gpu_are_matched(tmp_path):
+    """Their kernels end milliseconds apart. The pipeline's window holds too few sends to be sure of any."""
+    with tarfile.open(RECORDINGS) as archive:
+        archive.extractall(tmp_path, [each for each in archive if "-kernels" in each.name], filter="data")
+    balanced, slow, pipeline = (
+        load(tmp_path / f"{name}-kernels.gpumon") for name in ("balanced", "forward-1", "pipeline")
+    )
+    (row,) = collectives_of(balanced).totals
+    assert (row.calls, round(row.waiting_seconds / row.total_seconds, 2)) == (34, 0.06)
+    times = collectives_of(slow).by_process
+    waits = {each.rank: times[each.id].waiting.total / 1e9 for each in slow.processes if each.id in times}
+    assert waits == pytest.approx({0: 0.97, 1: 0.03, 2: 0.98, 3: 0.97}, abs=0.01)
+    assert ways_in(pipeline) == {None}
