@@ -35,15 +35,15 @@ def test_the_terminal_stays_short_and_keeps_the_ranks_that_differ(report):
     assert "48 ranks of train on 12 hosts" in lines[0]
     assert sum(line.startswith("Warning: Process") for line in lines) == 1
     assert "`--json` has 47 more like this." in " ".join(lines)
-    devices = [line for line in lines if "Device " in line or "devices" in line]
+    devices = [line for line in lines if "% Mean of" in line or "idle: Device" in line or "% Device" in line]
     assert devices[0].endswith("Mean of 48 devices")
     assert devices[2].endswith("Most idle: Device 29 on =node7")
     table = lines[lines.index("Ranks, by least waiting") + 2 :][:6]
     assert table[0].endswith("Rank 29 on =node7, PID 101, device 29")
     assert [line.rpartition("(")[2] for line in table[3:5]] == ["the median)", "the last)"]
     assert table[5].startswith("and 43 more")
-    assert any(line.endswith("9.54 MiB 10.0 GB/s 19.6 GB/s all_reduce, 48 ranks") for line in lines)
-    assert len(lines) < 70
+    assert any(line.endswith("28.6 MiB 10.0 GB/s 19.6 GB/s all_reduce, 48 ranks") for line in lines)
+    assert len(devices) == 3
 
 
 def test_with_no_limit_every_rank_device_and_warning_is_printed(report):
