@@ -44,7 +44,12 @@ def parser() -> Parser:
         "-d", "--duration", metavar="SEC", type=positive_number, help="how long (5; a command: until it ends)"
     )
     add("--delay", metavar="SEC", type=seconds_from_zero, default=0.0, help="wait this long before recording")
-    add("-o", "--output", metavar="FILE", type=user_path, help="the trace file (trace-DATE-TIME.gpumon)")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the trace file (trace-DATE-TIME.gpumon), or a FOLDER/ in which to make one",
+    )
     add("--force", action="store_true", help="replace FILE if it exists")
     add("--quiet", action="store_true", help="show no progress and no summary")
     add(
@@ -92,6 +97,7 @@ def _kinds(text: str) -> frozenset[str]:
 def run(args: argparse.Namespace) -> int:
     from gpumon_cli.client import Client
     from gpumon_cli.trace.command import run_trace
+    from gpumon_cli.trace.naming import trace_path
     from gpumon_cli.trace.plan import TracePlan
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
@@ -108,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
     )
     plan = TracePlan(
         options,
-        path=args.output or Path(time.strftime("trace-%Y%m%d-%H%M%S.gpumon")),
+        path=trace_path(args.output) if args.output else Path(time.strftime("trace-%Y%m%d-%H%M%S.gpumon")),
         pids=pids_of(args),
         command=command,
         replace=args.force,

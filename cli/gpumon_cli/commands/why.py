@@ -67,7 +67,12 @@ def parser() -> Parser:
     )  # fmt: skip
 
     add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", metavar="FILE", type=user_path, help="keep the trace, for `gpumon report`")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="keep the trace, for `gpumon report`; in a FOLDER/, under a name that no other task takes",
+    )
     add("--force", action="store_true", help="replace that FILE if it exists")
     add("--html", metavar="FILE", type=user_path, help="write a page with a timeline and a flame graph")
     add("--json", action="store_true", help="print what `gpumon report --json` does")
@@ -114,6 +119,7 @@ def run(args: argparse.Namespace) -> int:
     from gpumon_cli import demo
     from gpumon_cli.client import Client
     from gpumon_cli.destination import Destination, is_same_file
+    from gpumon_cli.trace.naming import trace_path
     from gpumon_cli.why.command import Outputs, answer, run_why, run_why_on_hosts
     from gpumon_cli.why.recording import Question
 
@@ -121,13 +127,14 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidInputError("--timeout goes with --hosts")
     hosts = _host_list(args) if args.hosts and not args.demo else None
     client = Client.from_flags(args) if not args.hosts and names_daemon(args) else None
-    if args.html and args.output and is_same_file(args.html, args.output):
+    output = trace_path(args.output) if args.output and not args.demo else None
+    if args.html and output and is_same_file(args.html, output):
         raise InvalidInputError(f"{args.html} is already the other output; choose another name")
     host_files = (each.removeprefix("@") for each in args.hosts or ())
     inputs = list(map(user_path, filter(None, (args.token_file, args.ca_file, *host_files))))
-    if args.output and any(is_same_file(args.output, each) for each in inputs):
-        raise InvalidInputError(f"{args.output} is being read; choose another name for the output")
-    outputs = Outputs(args.output, page=args.html and Destination(args.html, inputs), as_json=args.json)
+    if output and any(is_same_file(output, each) for each in inputs):
+        raise InvalidInputError(f"{output} is being read; choose another name for the output")
+    outputs = Outputs(output, page=args.html and Destination(args.html, inputs), as_json=args.json)
     if args.demo:
         if client or args.hosts or args.output or args.duration or args.kernels or args.no_counters:
             raise InvalidInputError("--demo records nothing", "give it only --html or --json")

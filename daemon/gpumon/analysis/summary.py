@@ -218,7 +218,11 @@ def _warnings(trace: Trace) -> list[str]:
         )
         if text
     ]
-    return [*absence_warnings(trace), *trace.notes, *unrecorded, *shared, *_short_measures(trace), *losses]
+    failures = [
+        f"Device {each.device} has failed. {each.reason} {each.action}".strip() for each in trace.gpu_failures
+    ]
+    missing = [*absence_warnings(trace), *failures]
+    return [*missing, *trace.notes, *unrecorded, *shared, *_short_measures(trace), *losses]
 
 
 def _short_measures(trace: Trace) -> Iterator[str]:

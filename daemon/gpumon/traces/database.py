@@ -90,7 +90,9 @@ class _TraceReader:
         ended = self._file.value(
             "SELECT CASE count(end_ns) WHEN count(start_ns) THEN max(end_ns) END FROM processes"
         )
-        window = began or about["start_ns"], ended or about["end_ns"]
+        samples = self._samples()
+        last = max((table["end_ns"].max() for table in samples.tables.values()), default=None)
+        window = began or about["start_ns"], ended or about["end_ns"] or last
         hosts = list(self._rows("hosts", texts=["name", "boot_id"], numbers=["id"]))
         texts = ("uuid", "model")
         numbers = [field.name for field in fields(Device) if field.name not in texts]
@@ -102,7 +104,7 @@ class _TraceReader:
             processes=name_jobs(self._processes.values()),
             devices=[Device(**row) for row in self._rows("devices", texts=texts, numbers=numbers)],
             readings=read_readings(self._file),
-            samples=self._samples(),
+            samples=samples,
             gpu_failures=self._gpu_failures(),
             all_devices_are_used=len(hosts) > 1,
         )

@@ -12,7 +12,7 @@ from gpumon.traces import database, sqlite_file
 from gpumon.traces.errors import InvalidTraceError, MissingTraceError, TraceTooLargeError
 from gpumon.traces.foreign import refuse_foreign_database
 from gpumon.traces.formats import SQLITE_MAGIC
-from gpumon.traces.model import Lane, RecordArrays, Trace, seconds
+from gpumon.traces.model import Lane, RecordArrays, Trace, TraceProcess, seconds
 from gpumon.traces.profilers import chrome_trace, nsight
 
 _MOST_LISTED = 32
@@ -78,6 +78,12 @@ def select(
         kept_devices &= {device for device, ids in users.items() if ids & kept_ids} or kept_devices
     kept_ids = {each.id for each in trace.family_of([it for it in trace.processes if it.id in kept_ids])}
 
+    def is_later(time: int | None) -> bool:
+        return end < trace.end and time is not None and time > end
+
+    def until_end(process: TraceProcess) -> TraceProcess:
+        return process._replace(ended=None) if is_later(process.ended) else process
+
     def wanted(lane: Lane) -> bool:
         return lane.process in kept_ids and (lane.device is None or lane.device in kept_devices)
 
@@ -97,12 +103,14 @@ def select(
         start=start,
         end=end,
         ends_early=trace.ends_early or end < trace.end,
-        processes=[process for process in trace.processes if process.id in kept_ids],
+        processes=[until_end(process) for process in trace.processes if process.id in kept_ids],
         devices=[device for device in trace.devices if device.id in kept_devices],
         # The calls that launched its first work may lie before the range.
         gpu=narrow(replace(trace.gpu, queued=trace.queued(trace.gpu)) if narrowed else trace.gpu),
         cpu=narrow(trace.cpu),
-        gpu_failures=[each for each in trace.gpu_failures if each.device in kept_devices],
+        gpu_failures=[
+            each for each in trace.gpu_failures if each.device in kept_devices and not is_later(each.time_ns)
+        ],
         samples=samples.narrowed(kept_ids, kept_devices),
         readings={
             (device, name): each for (device, name), each in trace.readings.items() if device in kept_devices

@@ -107,7 +107,7 @@ class Trace:
         return self.hosts[OWN_HOST]
 
     def on_host(self, host: int) -> str:
-        """The words that follow a PID or a device's name: none, unless the trace has several hosts."""
+        """The words that follow a PID or a device's name, if its host has a name and is one of several."""
         return f" on {name}" if len(self.hosts) > 1 and (name := self.hosts.get(host)) else ""
 
     @cached_property

@@ -316,7 +316,7 @@ def parts(breakdown: Breakdown) -> list[BreakdownPart]:
 
 def on_host(summary: Summary, host: str | None) -> str:
     """Nothing, if every process is on the trace's own host."""
-    return f" on {host}" if any(each.host != summary.host for each in summary.processes) else ""
+    return f" on {host}" if host and any(each.host != summary.host for each in summary.processes) else ""
 
 
 def facts(summary: Summary) -> list[str]:

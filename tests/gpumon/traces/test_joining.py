@@ -296,3 +296,14 @@ def test_absurd_ids_and_ranks_in_one_file_leave_the_others_as_they_are(files, or
         devices = [each.id for each in trace.devices if trace.hosts[each.host] == "node000"]
         own = replace(trace, samples=trace.samples.narrowed(kept, devices))
         assert contents(own, only_host="node000") == expected
+
+
+def test_a_time_range_knows_no_death_or_failure_that_came_after_it(files):
+    late = EPOCH_NS + SECOND // 2
+    script = (
+        f"UPDATE processes SET ended_ns = {late}; INSERT INTO gpu_failures VALUES (0, {late}, 'c', 'r', '')"
+    )
+    trace = load(edit(files[0], script))
+    for bounds, happened in ({"to_seconds": 0.4}, False), ({"from_seconds": 0.55}, True):
+        part = select(trace, **bounds)
+        assert bool(part.gpu_failures) == (part.processes[0].ended is not None) == happened

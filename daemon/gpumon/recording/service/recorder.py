@@ -111,6 +111,7 @@ def _record(order: RecorderOrder, daemon: _Daemon) -> RecorderUpdate:
         caller=order.requester.caller,
         watched=order.watched,
         feed=lambda: daemon.snapshot,
+        may_have_ended=order.may_have_ended,
     )
     for target in session.targets:
         _require_as_ordered(target, order)

@@ -36,6 +36,7 @@ class RecorderOrder(NamedTuple):
     allow_nccl: bool = True
     watched: frozenset[int] = frozenset()  # the PIDs in which a watch may have a window open
     skip_refused: bool = False
+    may_have_ended: tuple[int, ...] = ()  # all the PIDs that were named, where some may be skipped
 
 
 class RecorderUpdate(NamedTuple):

@@ -198,6 +198,7 @@ class Tracer:
                 max_bytes=self._allowed_bytes(requester.caller),
                 watched=self.watches.watched_among(attached),
                 skip_refused=skip_refused,
+                may_have_ended=tuple(pids) if skip_refused else (),
             )
             # A process takes one trace at a time, and a trace that somebody waits for comes before a watch.
             end_windows = partial(self.watches.end_windows, attached)

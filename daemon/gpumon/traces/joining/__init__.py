@@ -68,9 +68,13 @@ def join(inputs: Iterable[TraceInput], absent_hosts: Sequence[AbsentHost] = ()) 
 
 def _load(path: Path) -> Trace:
     try:
-        return load(path)
+        trace = load(path)
     except OSError as error:
         raise InvalidTraceError(path, f"it can't be read ({error.strerror or error})") from None
+    # Such a file would pass for the latest recording of its ranks.
+    if not (trace.end or len(trace.gpu) or len(trace.cpu) or len(trace.samples)):
+        raise InvalidTraceError(path, "its recording had only just begun")
+    return trace
 
 
 def _nothing_to_join(errors: Sequence[TraceError], absent: Sequence[AbsentHost]) -> GpumonError:

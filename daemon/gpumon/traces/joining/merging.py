@@ -95,16 +95,15 @@ def _clocks(parts: Sequence[TracePart]) -> dict[int, HostClock]:
 
 
 def _processes(part: TracePart, shift: int) -> list[TraceProcess]:
-    """Each gets a window, or its GPU would count as idle while only other files were recording."""
+    """Without a window, a process would count as idle while only other files were recording."""
     trace = part.trace
     whole = (0, trace.end)
-    never_began = trace.source == "gpumon" and any(each.window for each in trace.processes)
     return [
         shifted(
             each._replace(
                 id=part.processes[each.id],
                 host=part.hosts[each.host],
-                window=each.window or (None if never_began else whole),
+                window=each.window or (None if each.cut_short else whole),
             ),
             shift,
         )
