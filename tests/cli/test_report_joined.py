@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gpumon.errors import InvalidInputError, NotFoundError
+from gpumon.traces.joining import TraceInput, join
 from gpumon_cli.commands import report
 from tests.fakes.ranks import SyntheticJob
 from tests.gpumon.traces.test_distributed import profile
@@ -78,3 +79,8 @@ def test_folders_are_compared_and_a_rank_is_chosen_in_both(run, folder, tmp_path
     assert (comparison["outcome"], comparison["baseline_name"]) == ("faster", "traces")
     with pytest.raises(NotFoundError, match="no rank 9; it has 0, 1, 2, 3"):
         run(folder, "--rank", "9")
+
+
+def test_the_saved_file_gives_the_very_answer_of_its_parts(run, folder, tmp_path):
+    join(map(TraceInput, sorted(folder.iterdir()))).save(tmp_path / "all.gpumon")
+    assert run(tmp_path / "all.gpumon", "--json") == run(folder, "--json")

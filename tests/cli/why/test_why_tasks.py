@@ -36,6 +36,15 @@ def test_tasks_with_one_output_leave_files_that_join_to_the_whole_job(why, starv
     assert joined.count(pids[1]) == 1
 
 
+@needs_memory_access
+def test_a_failed_gpu_is_named_without_a_daemon(why, starved_job, driver):
+    job = starved_job(gpu=1)
+    with driver.edit() as scenario:
+        scenario.gpus[1].values["field:230"] = 1
+    warnings = document_of(why("-p", job.pid, "--json"))["warnings"]
+    assert any("has failed. The driver asks for a GPU reset" in each for each in warnings), warnings
+
+
 @pytest.mark.parametrize(("name", "warns"), [("run.gpumon", True), ("run-07.gpumon", False), ("all/", False)])
 def test_one_of_many_tasks_is_told_if_its_file_may_be_everyones(name, warns, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

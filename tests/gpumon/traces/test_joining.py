@@ -16,6 +16,8 @@ from gpumon.traces.joining.files import load_together
 from gpumon.traces.loading import load, select
 from gpumon.traces.sampled import COUNTERS, PLACEMENTS, STACKS
 from gpumon.traces.schema import AbsentHost, HostClock
+from gpumon.traces.sink import RecordBatch, Traced
+from gpumon.traces.writer import TraceFile
 from tests.fakes.ranks import EPOCH_NS, SyntheticJob
 from tests.gpumon.traces.profiles import RECORDED
 
@@ -307,3 +309,21 @@ def test_a_time_range_knows_no_death_or_failure_that_came_after_it(files):
     for bounds, happened in ({"to_seconds": 0.4}, False), ({"from_seconds": 0.55}, True):
         part = select(trace, **bounds)
         assert bool(part.gpu_failures) == (part.processes[0].ended is not None) == happened
+
+
+def test_a_file_that_is_still_being_written_is_read_as_far_as_it_goes(tmp_path):
+    replace(JOB, kernels=False).write(tmp_path)
+    live = TraceFile(tmp_path / "live.gpumon", frozenset({"stacks"}))
+    live.process(Traced(7, "late", start_ns=EPOCH_NS + 5, rank=4))
+    live.flush()
+    begun = load_together([tmp_path])
+    live.declare(STACKS)
+    row = {"start_ns": EPOCH_NS + 5, "end_ns": EPOCH_NS + 900, "thread": 1, "name": "main", "frame": 0}
+    live.batch(RecordBatch.of(7, STACKS, [row]))
+    live.flush()
+    trace = load_together(sorted(tmp_path.iterdir()))
+    live.close([])
+    assert len(ranks(begun)) == 4 and "live.gpumon: its recording had only just begun" in begun.notes[0]
+    assert [each.window for each in trace.processes if each.rank == 4] == [(5, 900)]
+    (note,) = trace.notes
+    assert "live.gpumon: The recording was not finished" in note
