@@ -111,7 +111,7 @@ def test_a_pid_selects_every_process_that_has_it_and_a_device_only_its_own(two_h
 
 def test_the_report_names_the_hosts(two_hosts):
     text = " ".join(run_gpumon("report", two_hosts).stdout.split())
-    assert "train (7 on node1), train (7 on node2)" in text and "Device 1 (H100) on node2" in text
+    assert "2 ranks of train on 2 hosts" in text and "Device 1 (H100) on node2" in text
     assert "node1" not in run_gpumon("report", two_hosts, "--device", 1).stdout
     assert json.loads(run_gpumon("report", two_hosts, "--json").stdout)["processes"][1] == {
         "parent_pid": None,
@@ -128,18 +128,18 @@ def test_the_report_names_the_hosts(two_hosts):
 
 def test_the_timeline_and_the_export_keep_the_two_processes_apart(two_hosts):
     trace = load(two_hosts)
-    groups = timeline.pack(trace, analyse(trace))["groups"]
+    groups = timeline.pack(trace, trace, analyse(trace), [])["groups"]
     assert {group["label"]: [row["label"] for row in group["rows"]] for group in groups} == {
-        "train (7 on node1)": ["Thread 7"],
-        "train (7 on node2)": ["Thread 7"],
-        "Device 0  H100 on node1": ["Stream 7 (7 on node1)"],
-        "Device 1  H100 on node2": ["Stream 7 (7 on node2)"],
+        "Rank 0: train (7 on node1)": ["Thread 7"],
+        "Rank 1: train (7 on node2)": ["Thread 7"],
+        "Rank 0: Device 0 H100 on node1": ["Stream 7 (rank 0)"],
+        "Rank 1: Device 1 H100 on node2": ["Stream 7 (rank 1)"],
     }
     events = json.loads("".join(chrome.render(trace)))["traceEvents"]
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
     assert [(names[event["pid"]], event["ts"]) for event in events if event["ph"] == "s"] == [
-        ("train (7 on node1)", 80),
-        ("train (7 on node2)", 680),
+        ("Rank 0: train (7 on node1)", 80),
+        ("Rank 1: train (7 on node2)", 680),
     ]
 
 
