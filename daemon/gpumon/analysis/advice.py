@@ -129,7 +129,7 @@ def _by_records(activity: Activity, rules: Sequence[Rule]) -> Iterator[RuleHit]:
             times = hit.frames or {}
             if hit.culprits is not None and not times:
                 times = time_by_frame(work.frame[hit.culprits], work.duration[hit.culprits])
-            if line := blamed_line(trace.samples, times):
+            if line := blamed_line(trace, times):
                 place = location_of(line.frame, line.site)
                 cure = located.cure or cure_for_call(rule.id, line.site, place.text)
                 located = located._replace(location=place, frame=line.frame.id, cure=cure)

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol, TypeVar
 
 from gpumon.analysis.findings import Location
-from gpumon.analysis.sites import Site, SourceLine, is_framework, line_of, site_of
+from gpumon.analysis.sites import Site, SourceLine, is_framework, line_of, sites_of
+from gpumon.traces.model import Trace
 from gpumon.traces.sampled import Frame
-from gpumon.traces.samples import Samples
 
 _MOST_FOLDED = 3
 _BACKWARD = re.compile(r"/torch/autograd/(__init__|graph)\.py$")
@@ -71,9 +71,9 @@ def main_line(shares: Sequence[_Share], least: float = 0) -> tuple[int, list[_Sh
     return None
 
 
-def blamed_line(samples: Samples, times: Mapping[int, float]) -> BlamedLine | None:
+def blamed_line(trace: Trace, times: Mapping[int, float]) -> BlamedLine | None:
     """`times` are by innermost frame, where 0 is no stack."""
-    sites = ((site_of(samples.stack(frame)), time) for frame, time in times.items())
+    sites = ((sites_of(trace)(frame), time) for frame, time in times.items())
     shares = [_FrameTime(site, time) for site, time in sites if site.own and not is_framework(site.own[-1])]
     known = sum(share.total for share in shares)
     if not known or known < _KNOWN_RATIO * sum(times.values()):

@@ -57,9 +57,9 @@ def _rows(trace: Trace, device: Device, short: dict[str, str]) -> Iterator[Kerne
     names = list(short)
     numbers = {name: number for number, name in enumerate(names)}
     # A last, spare number takes the copies, memsets and whole graphs.
-    kernel = np.array(
-        [numbers[op.name] if op.kind is OperationKind.KERNEL else len(names) for op in trace.operations]
-    )[work.operation]
+    kernel = trace.by_operation(
+        work, lambda op: numbers[op.name] if op.kind is OperationKind.KERNEL else len(names), np.int64
+    )
     owner, own = _owners(work, kernel, samples)
     total = np.bincount(kernel, work.duration)
     for number in np.unique(owner[(own > 0) & (owner < len(names))]):

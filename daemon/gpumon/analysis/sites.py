@@ -1,10 +1,13 @@
 """What a Python stack says: which of its lines are the user's own, and what the thread is doing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
+from gpumon.analysis.memo import once_per_trace
+from gpumon.traces.model import Trace
 from gpumon.traces.sampled import Frame
 
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python\d[\w.]*/(?!(site|dist)-packages/)")
@@ -88,6 +91,13 @@ def site_of(stack: Sequence[Frame]) -> Site:
         packaged = [each for each in stack if _LIBRARY.search(each.file)]
         own = [each for each in packaged if not _GPU_FRAMEWORK.search(each.file)] or packaged or [stack[-1]]
     return Site(_doing(stack, stack.index(own[-1])), stack, own)
+
+
+@once_per_trace
+def sites_of(trace: Trace) -> Callable[[int], Site]:
+    """Gives the site of an innermost frame."""
+    samples = trace.samples
+    return cache(lambda frame: site_of(samples.stack(frame)))
 
 
 def shares_package(site: Site, program: Site) -> bool:

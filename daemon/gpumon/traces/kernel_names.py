@@ -28,6 +28,7 @@ _COMMUNICATION = re.compile("|".join(_COLLECTIVES), re.IGNORECASE)
 _COMPUTES_ANYWAY = re.compile(r"triton_(?:poi|red|per|tem|for|spl)_|(?<!fb)gemm|matmul", re.IGNORECASE)
 
 
+@lru_cache(CACHED_NAMES)
 def function_of(name: str) -> str:
     """With its namespaces, and without its return type, template arguments and parameters."""
     bare = _RETURN_TYPE.sub("", _UNNAMED_SCOPE.sub("", name[:LONGEST_NAME]))

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gpumon.traces.operations import Operation, OperationKind
 from gpumon.traces.row_index import RowIndex
@@ -17,6 +17,7 @@ from gpumon.traces.schema import OWN_HOST, AbsentHost, Device, GpuFailure, HostC
 
 Integers = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
+_RECORDS_AN_OPERATION = 100
 
 
 class Lane(NamedTuple):
@@ -188,7 +189,27 @@ class Trace:
         return np.array([lane.process for lane in self.lanes], np.int64)
 
     def doing(self, records: RecordArrays, test: Callable[[Operation], bool]) -> Mask:
-        return np.fromiter(map(test, self.operations), bool)[records.operation]
+        return self.by_operation(records, test, bool)
+
+    def by_operation(
+        self, records: RecordArrays, function: Callable[[Operation], Any], dtype: DTypeLike
+    ) -> NDArray[Any]:
+        """For each record, what the function gives for its operation."""
+        operations = self.operations_in(records)
+        values = np.zeros(len(self.operations), dtype)
+        values[list(operations)] = np.fromiter(map(function, operations.values()), dtype, len(operations))
+        return values[records.operation]
+
+    def operations_in(self, records: RecordArrays) -> dict[int, Operation]:
+        """By number. Each rank's collectives may be operations of their own, which the other ranks' lack.
+
+        Where it is quicker to go through all of the trace's than to look at the records, it gives all.
+        """
+        if len(records) > _RECORDS_AN_OPERATION * len(self.operations):
+            return dict(enumerate(self.operations))
+        used = np.zeros(len(self.operations), bool)
+        used[records.operation] = True
+        return {number: self.operations[number] for number in used.nonzero()[0].tolist()}
 
     def running_on(self, records: RecordArrays, test: Callable[[Lane], bool]) -> Mask:
         return np.fromiter(map(test, self.lanes), bool)[records.lane]

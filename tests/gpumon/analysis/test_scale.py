@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpumon.analysis.advice import advise
+from gpumon.analysis.sites import site_of
 from gpumon.analysis.starvation.timeline import StackTimeline
 from gpumon.analysis.summary import summarise
 from gpumon.traces.loading import load
@@ -23,7 +24,8 @@ def test_a_bin_has_the_stack_of_the_latest_row_that_began_by_its_middle_and_stil
     rows = {"start_ns": start, "end_ns": start + random.integers(0, 200, 40), "name": start * 0}
     rows |= {name: random.integers(1, 4, 40) for name in ("process", "thread", "frame")}
     frames = {number: Frame(number, 0, "/job/train.py", "main", number) for number in (1, 2, 3)}
-    timeline = StackTimeline(Samples({"stacks": SampleTable(rows)}, frames), np.arange(0, 1001, 20))
+    samples = Samples({"stacks": SampleTable(rows)}, frames)
+    timeline = StackTimeline(samples, np.arange(0, 1001, 20), lambda frame: site_of(samples.stack(frame)))
     for process in 1, 2, 3:
         expected = []
         for thread in np.unique(rows["thread"][rows["process"] == process]):

@@ -109,7 +109,7 @@ def throttling(trace: Trace, gpu: Device, working: Spans) -> Hit | None:
         for name, cause in _SLOWDOWNS.items()
         if (key := f"clock_event_active.{name}") in readings
     }
-    if not flags:
+    if not any(series.value.any() for series in flags.values()):
         return None
     # A sample stands for the time that is nearer to it than to any other.
     times = np.unique(np.concatenate([series.time for series in flags.values()]))

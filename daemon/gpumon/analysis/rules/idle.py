@@ -130,9 +130,9 @@ def _warm_up(activity: Activity, gaps: Spans) -> str:
 def _host_meanwhile(activity: Activity, gaps: Spans) -> tuple[str, float]:
     """The narrowest range or call that covers most of the gaps, and how much of them."""
     cpu = activity.cpu
-    operations = activity.trace.operations
-    last_named = {op.name: number for number, op in enumerate(operations)}
-    name = np.array([last_named[op.name] for op in operations])[cpu.operation]
+    operations = activity.trace.operations_in(cpu)
+    last_named = {op.name: number for number, op in operations.items()}
+    name = activity.trace.by_operation(cpu, lambda op: last_named[op.name], np.int64)
     inside = np.bincount(name, gaps.covered(cpu.start, cpu.end))
     candidates = np.flatnonzero(inside > gaps.total / 2)
     for each in candidates[np.argsort(np.bincount(name, cpu.duration)[candidates])]:

@@ -24,7 +24,8 @@ def costliest(activity: Activity, chosen: Mask) -> Operation:
 
 def functions_like(activity: Activity, pattern: re.Pattern[str]) -> Mask:
     """The kernels in whose function's name the pattern is found."""
-    names = {op.name for op in activity.trace.operations if op.kind is OperationKind.KERNEL}
+    operations = activity.trace.operations_in(activity.work).values()
+    names = {op.name for op in operations if op.kind is OperationKind.KERNEL}
     found = {name for name in names if pattern.search(function_of(name))}
     return activity.doing(lambda op: op.kind is OperationKind.KERNEL and op.name in found)
 

@@ -40,8 +40,7 @@ def _small_grid(activity: Activity) -> Hit | None:
         threads = threads_per_sm if _TUNED.search(kernel.name) else math.prod(kernel.block)
         return math.prod(kernel.grid), math.prod(kernel.grid) * threads
 
-    shapes = np.array(list(map(blocks_and_threads, activity.trace.operations)), float)
-    used = shapes[work.operation[small]]
+    used = activity.trace.by_operation(work[small], blocks_and_threads, (float, 2))
     blocks, threads = np.cumsum(np.concatenate((used, -used))[order], axis=0)[:-1].T
     sparse = (blocks > 0) & (blocks <= sms / 2)
     start, end = start[sparse], end[sparse]
@@ -84,7 +83,7 @@ def _low_occupancy(limit: Limit, activity: Activity) -> Hit | None:
         return 1 - used if low and queued and not _TUNED.search(kernel.name) else 0
 
     work = activity.work
-    waste = np.fromiter(map(unused, activity.trace.operations), np.float32)[work.operation]
+    waste = activity.trace.by_operation(work, unused, np.float32)
     chosen = (waste > 0) & (work.duration >= WORTHWHILE_NS)
     if not chosen.any():
         return None

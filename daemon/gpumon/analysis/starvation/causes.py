@@ -37,7 +37,7 @@ class Starvation(NamedTuple):
     device: Device
     load: GpuLoad
     shares: list[IdleShare]
-    cpu: CpuUse | None
+    cpu: CpuUse | None  # of a GPU that is idle enough to need a cause
     pids: dict[int, int]  # of the processes on it and their descendants, by id
     others: int  # the most other processes that may have worked on it at once
 
@@ -48,7 +48,8 @@ class Starvation(NamedTuple):
         family = job_of(trace, users, {each.id for each in trace.family_of(users) if trace.devices_of(each)})
         shares = blame(trace, load, users, family)
         pids = {each.id: each.pid for each in family}
-        return cls(device, load, shares, cpu_use(trace, family), pids, trace.others_on(device))
+        cpu = cpu_use(trace, family) if load.summary.idle_ratio >= NORMAL_IDLE_RATIO else None
+        return cls(device, load, shares, cpu, pids, trace.others_on(device))
 
     def hits(self) -> Iterator[RuleHit]:
         if self.load.summary.idle_ratio < NORMAL_IDLE_RATIO:

@@ -1,15 +1,14 @@
 """Every Python thread's stack, in the bins of the GPUs' load."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from gpumon.analysis.load import bin_edges
 from gpumon.analysis.memo import once_per_trace
-from gpumon.analysis.sites import Doing, site_of
+from gpumon.analysis.sites import Doing, Site, sites_of
 from gpumon.traces.model import Integers, Mask, Trace, TraceProcess
 from gpumon.traces.sampled import STACKS
 from gpumon.traces.samples import Samples
@@ -32,8 +31,8 @@ class PythonThread(NamedTuple):
 class StackTimeline:
     """Of the threads that are only ever parked, it has just the main ones."""
 
-    def __init__(self, samples: Samples, edges: Integers) -> None:
-        self.site = cache(lambda frame: site_of(samples.stack(frame)))
+    def __init__(self, samples: Samples, edges: Integers, site: Callable[[int], Site]) -> None:
+        self.site = site
         self._threads: defaultdict[int, list[PythonThread]] = defaultdict(list)
         stacks = samples[STACKS]
         order = np.lexsort((stacks["thread"], stacks["process"]))
@@ -76,4 +75,4 @@ def _in_bins(values: Integers, runs: Integers) -> Integers:
 
 @once_per_trace
 def timeline_of(trace: Trace) -> StackTimeline:
-    return StackTimeline(trace.samples, bin_edges(trace))
+    return StackTimeline(trace.samples, bin_edges(trace), sites_of(trace))

@@ -100,8 +100,8 @@ def _claim(name: str, source: str) -> _Claim | None:
 
 def _families(trace: Trace, process: int) -> Iterator[tuple[_Claim, str, RecordArrays]]:
     """Ranges whose names differ only in their numbers: the plainest claim first, and then the outermost."""
-    members = defaultdict(list)
-    for number, operation in enumerate(trace.operations):
+    cpu, members = trace.cpu_of([trace.processes_by_id[process]]), defaultdict(list)
+    for number, operation in trace.operations_in(cpu).items():
         if operation.kind is OperationKind.RANGE and not operation.is_operator:
             members[_NUMBER.sub("N", _DETAILS.sub("", operation.name))].append(number)
     named = [(claim, name) for name in members if (claim := _claim(name, trace.source)) is not None]
@@ -110,7 +110,6 @@ def _families(trace: Trace, process: int) -> Iterator[tuple[_Claim, str, RecordA
     family_of = np.full(len(trace.operations), -1, np.int32)
     for family, (_, name) in enumerate(named):
         family_of[members[name]] = family
-    cpu = trace.cpu_of([trace.processes_by_id[process]])
     ranges = cpu[(family_of >= 0)[cpu.operation]]
     families = family_of[ranges.operation]
     time = np.bincount(families, ranges.duration, len(named))

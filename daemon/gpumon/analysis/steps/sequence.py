@@ -34,9 +34,7 @@ class LaunchSequence:
         examples = {trace.operations[at].name: trace.operations[at] for at in used}
         numbers = {name: number for number, name in enumerate(examples)}
         small = np.min_scalar_type(len(examples))  # which numpy sorts in linear time
-        self.name = np.array([numbers.get(op.name, 0) for op in trace.operations], small)[
-            work.operation[order]
-        ]
+        self.name = trace.by_operation(work, lambda op: numbers.get(op.name, 0), small)[order]
         # These are by name.
         self.kind = np.array([kind_of(op) or "" for op in examples.values()])
         self.is_kernel = self.kind != ""
