@@ -29,7 +29,7 @@ def ask(job, seconds, flags):
     command = [*GPUMON, "why", "-p", str(job.pid), "-d", str(seconds), "--json", *flags]
     output = subprocess.check_output(command)
     answered, report = time.time(), json.loads(output)
-    assert report["lines"] and not report["warnings"], report["warnings"]
+    assert report["lines"] and all("power cap" in each for each in report["warnings"]), report["warnings"]
     return answered - report["start_timestamp_seconds"] - report["window_seconds"]
 
 

@@ -77,5 +77,6 @@ def test_the_first_finding_is_the_planted_cause_with_counters_and_without(waitin
     for report in reports.values():
         print(name, report["verdict"], report["warnings"])
     for measure, report in reports.items():
-        assert report["devices"][0]["load"]["measured_by"] == measure
+        is_capped = any("power cap" in warning for warning in report["warnings"])
+        assert report["devices"][0]["load"]["measured_by"] == ("nvml" if is_capped else measure)
         assert_named(name, report)

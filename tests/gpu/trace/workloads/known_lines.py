@@ -70,7 +70,7 @@ def run(model, compiled, convolution, inputs, images, counter, pinned):
     with known("stream wait"):
         counter.item()
     with known("event wait"):
-        counter.add_(1), event.record(), event.synchronize()
+        counter.add_(1), event.record(), torch.cuda.Stream().wait_event(event), event.synchronize()
     with known("context wait"):
         counter.add_(1), torch.cuda.synchronize()
     with known("queries"):

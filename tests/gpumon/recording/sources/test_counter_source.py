@@ -21,6 +21,7 @@ from gpumon.recording.sources.counters.averaging import averaged, is_large_job
 from gpumon.recording.sources.counters.process import SamplerProcess
 from gpumon.recording.sources.counters.sampler import METRICS, NO_LIBRARY
 from gpumon.recording.sources.counters.source import CounterSource, require_counters_available, row_of
+from gpumon.recording.sources.stacks.source import StackSource
 from gpumon.traces.sampled import COUNTERS, MILLION
 from gpumon.traces.sink import Traced
 from tests.fakes.counters.fixtures import BUSY, IDLE, fake_counters, pm_sampling_library  # noqa: F401
@@ -88,8 +89,8 @@ class CountedJob:
         self.process, self.recorder, self.node = process, recorder, Node()
         self.node.place(process)
 
-    def start(self, **settings):
-        kinds = frozenset({"counters", "ticks"})
+    def start(self, also=(), **settings):
+        kinds = frozenset({"counters", "ticks", *also})
         self.session = self.recorder.start(self.process, kinds=kinds, feed=self.node, **settings)
         return self
 
@@ -155,6 +156,26 @@ def test_a_large_job_gets_longer_samples_that_add_up_to_the_same(
     rows = recorder.rows(f"SELECT (end_ns - start_ns) / 1000000, {VALUES} FROM counters")
     assert max(milliseconds for milliseconds, *_ in rows) == longest_ms
     assert {(*row[1:6], row[6] / row[0], row[7] / row[0]) for row in rows} == {BUSY_ROW}
+
+
+@pytest.mark.parametrize(
+    ("also", "utilization", "is_capped", "is_sampled"),
+    [
+        (["stacks"], 1, True, False),
+        (["stacks"], 0.5, True, True),
+        (["stacks"], 1, False, True),
+        ([], 1, True, True),
+    ],
+)
+def test_why_leaves_the_counters_of_a_gpu_that_is_busy_at_its_power_cap_alone(
+    job, counters, monkeypatch, also, utilization, is_capped, is_sampled
+):
+    monkeypatch.setattr(catalog, "SOURCES", [*catalog.SOURCES, StackSource])
+    readings = {"utilization_ratio": utilization, "clock_event_active": {"power_cap": is_capped}}
+    job.node.place(job.process, readings=readings)
+    job.start(also)
+    until(lambda: job.session.wait(0.02) or "power cap" in (job.note() or "") or job.values())
+    assert ("busy at its power cap" not in (job.finish() or "")) == is_sampled == bool(job.values())
 
 
 def test_longer_samples_are_means_by_time_and_span_no_hole():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumon.errors import GpumonError, InvalidInputError, NotPermittedError, UnavailableError
-from gpumon.model import Gpu, Process
+from gpumon.model import Gpu, Process, number
 from gpumon.owners.host import sees_host_pids
 from gpumon.recording.options import Caller
 from gpumon.recording.sources.counters.sampler import NO_LIBRARY, NO_METRICS, OLD_GPU
@@ -17,6 +17,7 @@ from gpumon.recording.targets.target import read_identity, require_owner
 DRIVER_FOLDER = Path("/proc/driver/nvidia")
 OWN_STATUS = Path("/proc/self/status")
 _CAP_SYS_ADMIN, _CAP_PERFMON = 21, 38
+_BUSY_RATIO = 0.9
 
 _NO_PRIVILEGE = (
     "the driver keeps them for admins",
@@ -99,6 +100,16 @@ def require_whole_gpu(gpu: Gpu) -> None:
     in_instance = any(process.gpu_instance is not None for process in gpu.processes)
     if in_instance or gpu.mig or gpu.readings.get("mig_enabled"):
         raise UnavailableError(*_MIG)
+
+
+def require_power_to_spare(gpu: Gpu) -> None:
+    """The counters draw power, which a GPU at its cap takes from its clock: 2 % on an H100."""
+    is_busy = (number(gpu.readings, "utilization_ratio") or 0) >= _BUSY_RATIO
+    if is_busy and number(gpu.readings, "clock_event_active", "power_cap"):
+        raise UnavailableError(
+            "the GPU is busy at its power cap, where they would slow the job",
+            "`gpumon why --kernels` reads them all the same",
+        )
 
 
 class SoleUse:

@@ -15,6 +15,7 @@ from gpumon.recording.sources.counters.process import Sample, SamplerProcess
 from gpumon.recording.sources.counters.refusals import (
     SoleUse,
     find_cupti,
+    require_power_to_spare,
     require_privilege,
     require_whole_gpu,
 )
@@ -22,7 +23,7 @@ from gpumon.recording.sources.counters.sampler import METRICS
 from gpumon.recording.sources.nvml import device_of
 from gpumon.recording.sources.source import RecordSource
 from gpumon.traces.kinds import KERNELS
-from gpumon.traces.sampled import COUNTERS, MILLION, UNKNOWN
+from gpumon.traces.sampled import COUNTERS, MILLION, STACKS, UNKNOWN
 from gpumon.traces.sink import RecordBatch
 
 _STOP_SECONDS = 0.9  # for the last samples, and for the snapshot that clears them
@@ -187,18 +188,19 @@ class CounterSource(RecordSource):
             self._gpus.popitem()[1].child.close()
 
     def _start_samplers(self, snapshot: Snapshot) -> None:
-        gpus = self.trace.gpus(snapshot)
+        gpus, kinds = self.trace.gpus(snapshot), self.trace.options.kinds
         for gpu in gpus:
             if gpu.uuid and gpu.uuid not in self._tried:
                 self._tried.add(gpu.uuid)
                 with self._noting_failure(gpu.uuid, gpu.index):
                     require_whole_gpu(gpu)
                     require_privilege()
+                    # Beside stacks alone they serve to time the idle moments, and a busy GPU has none.
+                    if STACKS.word in kinds and KERNELS.word not in kinds:
+                        require_power_to_spare(gpu)
                     library = find_cupti(self.trace.options.cupti, snapshot.driver.version)
                     # Only a short sample lies within one kernel.
-                    averages = KERNELS.word not in self.trace.options.kinds and is_large_job(
-                        self.trace.processes(), len(gpus)
-                    )
+                    averages = KERNELS.word not in kinds and is_large_job(self.trace.processes(), len(gpus))
                     self._gpus[gpu.uuid] = _GpuCounters(self.trace, gpu, library, averages=averages)
 
     @contextmanager
