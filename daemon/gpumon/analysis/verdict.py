@@ -93,7 +93,7 @@ def with_ranks(
     if worst.outcome is Outcome.STRAGGLER:
         return "improvable", worst.sentence + more
     if worst.outcome is Outcome.EVEN:
-        return status, f"{sentence} {worst.sentence}"
+        return status, f"{sentence} {worst.sentence}".rstrip()
     if worst.groups:  # it explains the GPUs' load, which would only mislead
         return "improvable" if findings else "unknown", worst.sentence
     if status == "healthy":

@@ -169,6 +169,15 @@ def test_a_rank_that_dies_in_the_window_is_named_whether_the_others_wait_or_foll
     assert named(trace) == ([1], 20) and "died 1.01 s into the window, and 2 more" in advise(trace).verdict
 
 
+def test_the_first_rank_to_give_up_on_a_dead_one_is_not_taken_for_it(tmp_path):
+    def followers(**identity):
+        identity |= {"world_size": 4}
+        return record(tmp_path, *(Rank(BARRIER, IDLE, ended=ms, identity=identity) for ms in (200, 600, 700)))
+
+    assert named(followers(local_ranks=3)) == ([3], None)
+    assert named(followers()) is None
+
+
 def test_ranks_that_finish_have_not_died(tmp_path):
     after = [*SOUND * 10, (2000, [("/job/train.py", "<module>", 95)])]
     assert named(record(tmp_path, Rank(after, ended=1500), Rank(after, ended=1100))) is None

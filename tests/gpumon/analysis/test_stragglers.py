@@ -215,6 +215,16 @@ def test_a_rank_that_waits_least_is_not_named_on_weak_evidence(tmp_path, slow, p
     assert (advice.status, advice.findings) == ("unknown", []) and words in advice.verdict
 
 
+def test_short_visits_that_samples_missed_do_not_make_the_ranks_work_differ(tmp_path):
+    peer = Rank([part for line in range(50, 55) for part in ((40, at(line)), (560, ITEM))])
+    assert named(record(tmp_path, peer, Rank([(400, PLAIN), (200, ITEM)]))) == ([1], 10)
+
+
+def test_the_profile_of_one_rank_needs_no_others_to_be_judged(tmp_path):
+    job = SyntheticJob(ranks=2, hosts=2, seconds=1, kernels=True)
+    assert "not recorded" not in advise(load(job.write_host(0, tmp_path / "a.gpumon"))).verdict
+
+
 def test_one_rank_of_a_large_pipeline_is_too_few_to_be_a_stage(tmp_path):
     peer = Rank([(200, LAUNCH), (10, collective(21, "recv")), (390, ITEM)])
     assert named(record(tmp_path, *[peer] * 39, Rank([(300, PLAIN), (200, LAUNCH), (100, ITEM)]))) == (

@@ -101,6 +101,9 @@ def is_held(evidence: JobEvidence, place: int) -> bool:
         return bool(gpu and gpu.spins)
     still, stand = still_ns(evidence, walk), evidence.stands.all[walk.stand[-1]]
     earlier = walk.lengths[walk.end <= walk.end[-1] - still].max(initial=0)
+    # Its GPU went idle when it ended, so that no longer says whether it had been waiting.
+    if evidence.job.ranks[place].process.ended is not None and stand.stance is Stance.WAITING:
+        return bool(still >= max(_LEAST_HELD_NS, 2 * earlier) or (not earlier and evidence.job.missing))
     if still < max(_LEAST_HELD_NS, 2 * earlier) or (not earlier and gpu and gpu.works):
         return False
     shared = evidence.gpus[place]

@@ -11,9 +11,10 @@ from gpumon.analysis.collectives import collectives_of
 from gpumon.analysis.collectives.calls import CollectiveKind
 from gpumon.analysis.intervals import Spans, busy, merge
 from gpumon.analysis.load import Floats
-from gpumon.analysis.ranks.gpus import FULL_RATIO, GpuUse, Handicap, handicaps, use_of
+from gpumon.analysis.ranks.gpus import GpuUse, Handicap, handicaps, use_of
 from gpumon.analysis.ranks.members import RankedJob
 from gpumon.analysis.ranks.stands import Stance, Stands
+from gpumon.health.stalls import FULL_RATIO
 from gpumon.traces.model import Mask, RecordArrays, Trace
 from gpumon.traces.sampled import THREADS
 from gpumon.traces.schema import GpuFailure

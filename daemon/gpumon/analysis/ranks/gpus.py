@@ -8,14 +8,10 @@ import numpy as np
 
 from gpumon.analysis.intervals import Spans, merge
 from gpumon.analysis.load import Floats
+from gpumon.health.stalls import FULL_RATIO, QUIET_MEMORY_RATIO, QUIET_SM_RATIO, QUIET_UNIT_RATIO
 from gpumon.traces.model import Integers, Mask, Trace
 from gpumon.traces.sampled import COUNTERS, MILLION, UNKNOWN
 from gpumon.traces.schema import Device
-
-FULL_RATIO = 0.9
-QUIET_MEMORY_RATIO = 0.01
-QUIET_SM_RATIO = 0.5
-QUIET_UNIT_RATIO = 0.01
 
 PARTS = 3  # of the window, in each of which an effect must show
 _IDLE_RATIO = 0.05

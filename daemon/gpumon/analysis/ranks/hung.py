@@ -24,7 +24,7 @@ from gpumon.analysis.ranks.answer import (
     verb,
     who,
 )
-from gpumon.analysis.ranks.deaths import died_before, first_ended, has_died
+from gpumon.analysis.ranks.deaths import died_before, first_ended, has_died, is_held
 from gpumon.analysis.ranks.evidence import JobEvidence
 from gpumon.analysis.ranks.stands import Stance, Stand
 from gpumon.analysis.ranks.standstill import (
@@ -84,16 +84,18 @@ class _Blame(NamedTuple):
 
 def standstill(evidence: JobEvidence) -> RankAnswer | None:
     """None if the ranks make progress, or if none of them waits."""
-    first = first_ended(evidence)
+    # After an earlier death, every rank that ends has only followed.
+    gone = died_before(evidence)
+    first = [] if gone else first_ended(evidence)
     found = standings(evidence, dead=set(first))
     if has_died(evidence, first):
         found = [
-            each
-            if place in first
-            else Standing("waiting", int(walk.stand[-1]) if walk else None, each.still_ns)
-            for place, (each, walk) in enumerate(zip(found, evidence.walks, strict=True))
+            each if at in first else each.as_waiting(evidence.walks[at]) for at, each in enumerate(found)
         ]
         return _hung(evidence, found, _of_death(evidence, found, first))
+    for place, rank in enumerate(evidence.job.ranks):
+        if rank.process.ended is not None and place not in first and (gone or is_held(evidence, place)):
+            found[place] = found[place].as_waiting(evidence.walks[place])
     for place in evidence.failures:
         found[place] = found[place]._replace(state="failed")
     if not _having(found, "waiting"):
@@ -132,11 +134,15 @@ def _doubt(evidence: JobEvidence, found: Sequence[Standing]) -> str | None:
         )
         doing = f"{evidence.job.names(working)} {verb(working, 'was', 'were')}"
         if stand and stand.chore:
-            return f"{waited}, while {doing} {stand.chore}{at}. Sound jobs do that too, so no rank is blamed."
+            return (
+                f"{waited}, while {doing} {stand.chore}{at}. Sound jobs do that too, so no rank is blamed. "
+                "If it is still there when you ask again, it may be stuck."
+            )
         return f"{waited}, while {doing} at work{at}. A step may be longer than the window. {_ASK_AGAIN}"
-    if _having(found, "failed", "stopped", "died") or ((gone := died_before(evidence)) and gone.pids):
-        return None
     ranks, trace = evidence.job.ranks, evidence.trace
+    gone, have_ended = died_before(evidence), any(rank.process.ended is not None for rank in ranks)
+    if _having(found, "failed", "stopped", "died") or (gone and (gone.pids or have_ended)):
+        return None
     gpus = [
         (gpu, trace.others_on(it.device))
         for it, gpu in zip(ranks, evidence.gpus, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 from gpumon.analysis.intervals import Spans
 from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
-from gpumon.analysis.ranks.gpus import FULL_RATIO, QUIET_SM_RATIO
+from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.analysis.ranks.stands import Stance
 from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
 from gpumon.traces.model import Mask
@@ -23,7 +23,7 @@ _MOST_STAGES = 32
 _STARVED_RATIO, _MORE_STARVED_RATIO = 0.3, 0.2
 _ASLEEP_RATIO = 0.8
 _ONE_LINE_RATIO = 0.7  # ranks that wait do so at one line, and their own work is spread over many
-_LEAST_SHOWN_RATIO = 0.015  # a place with less of a rank's time may be missed by its samples
+_MANY_VISITS = 6
 _LEAST_SEEN_RATIO = 0.3  # of what was seen of most ranks
 _LEAST_WORK_RATIO = 0.02
 
@@ -224,14 +224,16 @@ def _doubt_of_stacks(
     assert lag.waits is not None
     if _may_be_a_stage(evidence, lag.slow):
         return Doubt.PIPELINE
-    work = theirs * works
-    unshared = work[(work >= _LEAST_SHOWN_RATIO) & (own < work / 10)].sum()
-    if unshared >= max(work.sum(), LEAST_LAG_RATIO) / 2:
-        return Doubt.OTHER_WORK
-    slow, peer = (evidence.by_stacks(place, lag.waits) for place in (lag.slow[0], lag.peers[0]))
-    assert slow and peer
     place, walks = evidence.stands.column("place"), [evidence.walks[at] for at in (lag.slow[0], lag.peers[0])]
     assert walks[0] and walks[1]
+    # Samples miss short visits, so only a line that its peer was often seen at can be known to be lacking.
+    work, lines = theirs * works, place[walks[1].stand]
+    counts = np.bincount(lines[np.append(True, lines[1:] != lines[:-1])], minlength=len(work))
+    is_usual = counts >= np.where(work >= LEAST_LAG_RATIO, _MANY_VISITS / 2, _MANY_VISITS)
+    if work[is_usual & (own < work / 10)].sum() >= max(work.sum(), LEAST_LAG_RATIO) / 2:
+        return Doubt.OTHER_WORK
+    slow, peer = (evidence.by_stacks(at, lag.waits) for at in (lag.slow[0], lag.peers[0]))
+    assert slow and peer
     # A line whose time varies widely in every rank takes longest in one of them by chance.
     visits = walks[1].at(place == ((own - theirs) * works).argmax())
     lengths = (visits.end - visits.start) / walks[1].seen

@@ -17,7 +17,7 @@ from gpumon.analysis.ranks.answer import (
 )
 from gpumon.analysis.ranks.culprit import slow_line
 from gpumon.analysis.ranks.evidence import JobEvidence, Measure, RankStretches
-from gpumon.analysis.ranks.gpus import FULL_RATIO, QUIET_SM_RATIO
+from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.analysis.ranks.hung import standstill
 from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, is_hidden, sampled_ranks
 from gpumon.analysis.ranks.members import JobRank, numbered, ranked_jobs
@@ -119,7 +119,7 @@ def _unaccounted(evidence: JobEvidence, answer: RankAnswer) -> list[int]:
 def _without_outlier(evidence: JobEvidence, stretches: Sequence[RankStretches | None]) -> RankAnswer:
     count = len(evidence.job.ranks)
     if count < 2:
-        return RankAnswer(Outcome.UNSURE, "")
+        return RankAnswer(Outcome.EVEN, "")
     if (work := _comparable_work(evidence, stretches)) is None:
         unread = evidence.job.names(sorted(set(range(count)) - set(sampled_ranks(evidence))))
         sentence = f"Whether one rank holds up the others is unknown without the stacks of {unread}."
@@ -161,7 +161,9 @@ def _remarks(evidence: JobEvidence, answer: RankAnswer) -> Iterator[str]:
     if trace.absent_hosts:
         hosts = [each.name for each in trace.absent_hosts]
         yield f"Nothing came from {host_list(hosts)}."
-    if missing := _unaccounted(evidence, answer):
+    # A rank's own kernels show all of its waiting, so its profile needs no others to be healthy.
+    is_whole = answer.outcome is Outcome.EVEN and len(job.ranks) == 1 and len(evidence.kernels_of(0))
+    if not is_whole and (missing := _unaccounted(evidence, answer)):
         names, was = capitalised(numbered("rank", missing)), verb(missing, "was", "were")
         is_named = answer.finding and (answer.finding.ranks or answer.finding.pids)
         doubt = "" if is_named else ", so the cause of any waiting may lie there"

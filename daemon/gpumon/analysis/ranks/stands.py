@@ -22,11 +22,12 @@ _COLLECTIVE_FILE = re.compile(
     r"/torch/distributed/(distributed_c10d|c10d_logger|_functional_collectives)\.py$"
     r"|/horovod/\w+/mpi_ops\.py$|/multihost_utils\.py$"
 )
+_BROADCAST = r"(broadcast|bcast)(?!_(to|tensors|shapes|arrays|in_dim|all)$)"  # those only change a shape
 _COLLECTIVE_NAME = re.compile(
-    r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|^_?(distributed_)?(broadcast|bcast)"
-    r"|^_(sync_\w*buffers|rebuild_buckets)"
+    r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|^_(sync_\w*buffers|rebuild_buckets)"
+    rf"|^_?(distributed_)?{_BROADCAST}"
 )
-_BROADCAST_NAME = re.compile(r"(?i)broadcast|bcast")
+_BROADCAST_NAME = re.compile(f"(?i){_BROADCAST}")
 _STAGE_FILE = re.compile(r"/(pipelining|pipeline_parallel|runtime/pipe)/|/p2p_communication\.py$")
 _STAGE_CALLS = {"send", "recv", "isend", "irecv", "batch_isend_irecv", "send_object_list", "recv_object_list"}
 _COMMUNICATES = re.compile(

@@ -26,6 +26,9 @@ class Standing(NamedTuple):
     still_ns: int = 0  # for which its stack had not changed, at the end of its recording
     worker_stand: int | None = None  # of the worker that it waits for, if that is stuck
 
+    def as_waiting(self, walk: Walk | None) -> "Standing":
+        return Standing("waiting", int(walk.stand[-1]) if walk else None, self.still_ns)
+
 
 def still_ns(evidence: JobEvidence, walk: Walk) -> int:
     """Even one sample elsewhere is progress, since the stack of a thread that waits is never torn."""
