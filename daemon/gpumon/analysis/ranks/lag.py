@@ -10,9 +10,9 @@ import numpy as np
 from gpumon.analysis.intervals import Spans
 from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
-from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.analysis.ranks.stands import Stance
 from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
+from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.traces.model import Mask
 
 LEAST_LAG_RATIO = 0.10  # of the time; sound ranks differ by less

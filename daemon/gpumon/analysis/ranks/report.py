@@ -17,13 +17,13 @@ from gpumon.analysis.ranks.answer import (
 )
 from gpumon.analysis.ranks.culprit import slow_line
 from gpumon.analysis.ranks.evidence import JobEvidence, Measure, RankStretches
-from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.analysis.ranks.hung import standstill
 from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, is_hidden, sampled_ranks
 from gpumon.analysis.ranks.members import JobRank, numbered, ranked_jobs
 from gpumon.analysis.ranks.stands import Stance, Stands
 from gpumon.analysis.ranks.standstill import STILL_RATIO, still_ns
 from gpumon.analysis.ranks.straggler import straggling
+from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.traces.model import Trace, seconds
 
 _UNEVEN_RATIO = 1.5 * LEAST_LAG_RATIO
