@@ -94,6 +94,20 @@ def test_ranks_whose_gpus_spin_wait_at_any_line(tmp_path, blocked):
     assert named(record(tmp_path, waiter, waiter, Rank(PLAIN), shared=True)) == ([2], 10)
 
 
+def test_an_evaluation_excuses_no_rank_where_all_ranks_run_it(tmp_path):
+    stuck = Rank(at(40, ("/job/train.py", "evaluate", 70)), IDLE)
+    assert named(record(tmp_path, stuck, WAITER)) is None
+    waiter = Rank(at(40, ("/job/train.py", "evaluate", 72), ITEM[-1]), SPINNING)
+    assert named(record(tmp_path, stuck, waiter)) == ([0], 70)
+
+
+def test_a_rank_that_still_works_does_not_hide_one_that_is_stopped(tmp_path):
+    assert named(record(tmp_path, Rank(SAVE), WAITER, WAITER, replace(WAITER, is_stopped=True))) == (
+        [3],
+        None,
+    )
+
+
 def test_most_ranks_may_be_the_stuck_ones(tmp_path):
     stuck = Rank(PLAIN, cpu=0)
     assert named(record(tmp_path, WAITER, stuck, stuck, stuck, shared=True)) == ([1, 2, 3], 10)

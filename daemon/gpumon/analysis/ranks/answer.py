@@ -14,8 +14,9 @@ from gpumon.analysis.ranks.members import RankedJob, numbered
 from gpumon.traces.model import Mask
 from gpumon.traces.sampled import Frame
 
+# In the order in which groups are listed.
 RankState = Literal[
-    "slow", "stuck", "stopped", "died", "failed", "elsewhere", "working", "waiting", "unread", "missing"
+    "slow", "died", "failed", "stopped", "stuck", "elsewhere", "working", "unread", "waiting", "missing"
 ]
 # The rules about a GPU that is idle or in a collective, as while its rank is late or waits for another.
 ABOUT_WAITING = (

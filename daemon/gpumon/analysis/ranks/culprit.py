@@ -103,7 +103,7 @@ def chore_of(evidence: JobEvidence, slow: int, peer: int) -> tuple[Chore, float,
     # The ranks that wait for a save often do so inside the function that saves.
     excess = times - _shares(evidence, theirs) * ~evidence.plain_waits()
     for at in np.flatnonzero(excess).tolist():
-        if (chore := stands[at].chore) and not stands[at].in_collective:
+        if (chore := evidence.chore_at(stands[at])) and not stands[at].in_collective:
             shares[chore] += excess[at]
     if not +shares:
         return None

@@ -13,7 +13,7 @@ from gpumon.analysis.intervals import Spans, busy, merge
 from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.gpus import GpuUse, Handicap, handicaps, use_of
 from gpumon.analysis.ranks.members import RankedJob
-from gpumon.analysis.ranks.stands import Stance, Stands
+from gpumon.analysis.ranks.stands import Chore, Stance, Stand, Stands
 from gpumon.health.stalls import FULL_RATIO
 from gpumon.traces.model import Mask, RecordArrays, Trace
 from gpumon.traces.sampled import THREADS
@@ -138,6 +138,16 @@ class JobEvidence:
                 homeless = [at for at, it in ranks if not it.device and it.process.host == device.host]
                 found |= dict.fromkeys(homeless if len(homeless) == 1 else (), failed[device.id])
         return found
+
+    def chore_at(self, stand: Stand) -> Chore | None:
+        return None if stand.chore is Chore.EVALUATING and self._all_evaluate else stand.chore
+
+    @cached_property
+    def _all_evaluate(self) -> bool:
+        """Then it is the job's work. Ranks that only wait for another's evaluation do so in a collective."""
+        stands = np.array([it.chore is Chore.EVALUATING and not it.in_collective for it in self.stands.all])
+        shares = [walk.at(stands).total / walk.seen for walk in self.walks if walk]
+        return 2 * sum(share > 0.5 for share in shares) > len(shares)
 
     def plain_waits(self) -> Mask:
         """The stands that are known to wait."""

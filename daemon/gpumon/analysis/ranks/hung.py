@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from gpumon.analysis.ranks.answer import (
 )
 from gpumon.analysis.ranks.deaths import died_before, first_ended, has_died, is_held
 from gpumon.analysis.ranks.evidence import JobEvidence
-from gpumon.analysis.ranks.stands import Stance, Stand
+from gpumon.analysis.ranks.stands import Chore, Stance, Stand
 from gpumon.analysis.ranks.standstill import (
     LEAST_STILL_NS,
     STILL_RATIO,
@@ -42,16 +42,6 @@ from gpumon.traces.model import seconds
 HUNG = "hung"
 _CALLS_COLLECTIVE = re.compile(
     r"(?i)\bdist\w*\.|\bcomm\.|\bhvd\.|reduce|gather|scatter|barrier|broadcast|bcast"
-)
-_ORDER: Sequence[RankState] = (
-    "died",
-    "failed",
-    "stopped",
-    "stuck",
-    "elsewhere",
-    "working",
-    "unread",
-    "waiting",
 )
 _ASK_AGAIN = "Ask again with a longer `-d`."
 _FOR_STUCK = (
@@ -102,8 +92,8 @@ def standstill(evidence: JobEvidence) -> RankAnswer | None:
         return _lately_still(evidence) or _of_ends(evidence, first)
     if sentence := _doubt(evidence, found):
         awaited = _having(found, "working")
-        is_chore = any(each.chore for each in _stands(evidence, found, "working")[:1])
-        outcome = Outcome.CHORE if is_chore else Outcome.UNSURE
+        outcome = Outcome.CHORE if _chore(evidence, found) else Outcome.UNSURE
+        found = [each._replace(state="working") if each.state == "stuck" else each for each in found]
         return RankAnswer(outcome, sentence, _groups(evidence, found), awaited=awaited)
     return _hung(evidence, found, _blame(evidence, found))
 
@@ -117,6 +107,10 @@ def _stands(evidence: JobEvidence, found: Sequence[Standing], *states: RankState
     return [evidence.stands.all[each] for each in ids if each is not None]
 
 
+def _chore(evidence: JobEvidence, found: Sequence[Standing]) -> Chore | None:
+    return next(map(evidence.chore_at, _stands(evidence, found, "working")), None)
+
+
 def _still_ns(found: Sequence[Standing]) -> int:
     return int(np.median([each.still_ns for each in found if each.state == "waiting"]))
 
@@ -127,22 +121,21 @@ def _doubt(evidence: JobEvidence, found: Sequence[Standing]) -> str | None:
     waited = (
         f"{capitalised(evidence.job.names(waiting))} waited for all {duration(seconds(_still_ns(found)))}"
     )
-    if working := _having(found, "working"):
-        stand = next(iter(_stands(evidence, found, "working")), None)
-        at = next(
-            (f" at {spot_at(evidence, it).words}" for p in working if (it := found[p].stand) is not None), ""
-        )
+    ranks, trace, working = evidence.job.ranks, evidence.trace, _having(found, "working")
+    gone, have_ended = died_before(evidence), any(rank.process.ended is not None for rank in ranks)
+    has_cause = _having(found, "failed", "stopped", "died") or (gone and (gone.pids or have_ended))
+    if has_cause and len(working) < len(waiting):
+        return None
+    if working:
+        at = found[working[0]].stand
+        where = "" if at is None else f" at {spot_at(evidence, at).words}"
         doing = f"{evidence.job.names(working)} {verb(working, 'was', 'were')}"
-        if stand and stand.chore:
+        if chore := _chore(evidence, found):
             return (
-                f"{waited}, while {doing} {stand.chore}{at}. Sound jobs do that too, so no rank is blamed. "
+                f"{waited}, while {doing} {chore}{where}. Sound jobs do that too, so no rank is blamed. "
                 "If it is still there when you ask again, it may be stuck."
             )
-        return f"{waited}, while {doing} at work{at}. A step may be longer than the window. {_ASK_AGAIN}"
-    ranks, trace = evidence.job.ranks, evidence.trace
-    gone, have_ended = died_before(evidence), any(rank.process.ended is not None for rank in ranks)
-    if _having(found, "failed", "stopped", "died") or (gone and (gone.pids or have_ended)):
-        return None
+        return f"{waited}, while {doing} at work{where}. A step may be longer than the window. {_ASK_AGAIN}"
     gpus = [
         (gpu, trace.others_on(it.device))
         for it, gpu in zip(ranks, evidence.gpus, strict=True)
@@ -335,7 +328,7 @@ def _spot(evidence: JobEvidence, found: Sequence[Standing], place: int) -> Spot 
 def _groups(evidence: JobEvidence, found: Sequence[Standing]) -> list[RankGroup]:
     return [
         group_of(evidence.job, places, state, _spot(evidence, found, places[0]))
-        for state in _ORDER
+        for state in get_args(RankState)
         for places in reversed(_by_path(evidence, found, state))
     ]
 

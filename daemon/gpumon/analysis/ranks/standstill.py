@@ -79,7 +79,7 @@ def _standing(evidence: JobEvidence, place: int) -> Standing:
     usual = walk.usual_stand()
     stand = evidence.stands.all[usual]
     is_waiting_mostly = stand.stance is Stance.WAITING and still < STILL_RATIO * walk.seen
-    if stand.chore or is_waiting_mostly or not _is_confined(evidence, walk):
+    if evidence.chore_at(stand) or is_waiting_mostly or not _is_confined(evidence, walk):
         return Standing("working", usual, still)
     workers = awaited_walks(evidence, place, stand) if stand.site.doing is Doing.PARKED else []
     working = [it for it in workers if evidence.stands.all[it.usual_stand()].site.doing is not Doing.PARKED]
