@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpumon.analysis.collectives import collectives_of
+from gpumon.analysis.intervals import busy
 from gpumon.traces.loading import load, select
 from tests.fakes.ranks import SyntheticJob
 from tests.gpumon.analysis.collective_jobs import PlayedJob, data_parallel
@@ -185,6 +186,23 @@ def test_a_part_of_a_group_is_said_to_be_one_and_one_rank_alone_has_no_table():
 def test_a_kernel_that_a_filter_cuts_is_not_taken_for_the_transfer():
     trace = select(data_parallel(says="sequence").trace(), from_seconds=0.005, to_seconds=0.0155)
     assert ways_in(trace) == {None}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_job_has_its_time_in_collectives_divided_without_loss(seed):
+    random = np.random.default_rng(seed)
+    job = PlayedJob(6, per_host=int(random.choice([1, 3, 6])), says=SAYS[seed % 3], seed=seed)
+    for _ in range(random.integers(2, 60)):
+        job.compute(random.choice([0, 10, 5000, 1e12]))
+        name = str(random.choice(["allreduce", "broadcast", "send", "all_to_allv", "coalesced", "?"]))
+        group = sorted(random.permutation(6)[: 2 if name == "send" else random.integers(2, 7)].tolist())
+        job.meet(group, random.choice([0, 300]), name, stream=int(random.integers(2)))
+    trace = job.trace(skews=random.choice([0, 1e3, YEAR], 6), lost_ratio=random.choice([0, 0.3]))
+    found = collectives_of(trace)
+    for process, time in found.by_process.items():
+        whole = busy(trace.gpu, trace.lane_processes[trace.gpu.lane] == process).total
+        assert time.waiting.total + time.transfer.total + time.unmatched.total == whole
+    assert all(0 <= (row.transfer_seconds or 0) <= row.total_seconds for row in found.totals)
 
 
 def test_a_recording_of_our_own_gives_the_planted_delay(tmp_path):

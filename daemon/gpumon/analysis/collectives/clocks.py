@@ -12,6 +12,7 @@ _PROBES = 24
 _ANCHORS = 6  # the probes whose possible partners give the offsets to try
 _FEWEST_TOGETHER = 4  # ends, since some offset brings any one or two together
 _AS_GOOD = 0.2  # in the logarithm of the distance between ends
+_LONGEST_PITCH_NS = 2**46  # which allows a window of hours, and keeps the sums within 64 bits
 _FAR_NS = 20_000_000  # two ends that are further apart say nothing of each other
 
 
@@ -22,7 +23,8 @@ class _Fit(NamedTuple):
 
 def skews_of(trace: Trace, calls: Calls) -> Integers:
     """For each call, how far its host's clock is still ahead. Even a measured offset has an error."""
-    skews = np.zeros(calls.host.max() + 1, np.int64)
+    ids, places = np.unique(calls.host, return_inverse=True)
+    skews = dict.fromkeys(ids.tolist(), 0)
     ranks = {each.id: each.rank or 0 for each in trace.processes}
     runs = runs_of(np.flatnonzero(calls.is_whole & ~calls.is_rooted), calls.host)
     runs.sort(key=lambda rows: ranks.get(int(calls.process[rows[0]]), 0))
@@ -36,7 +38,7 @@ def skews_of(trace: Trace, calls: Calls) -> Integers:
             if fit := _best_fit(calls, runs[place], runs[other], most):
                 fits.append(fit._replace(skew=fit.skew + skews[hosts[other]]))
         skews[host] = min(fits).skew if fits else 0
-    return skews[calls.host]
+    return np.array(list(skews.values()), np.int64)[places]
 
 
 def _best_fit(calls: Calls, rows: Integers, others: Integers, most: int | None) -> _Fit | None:
@@ -54,6 +56,8 @@ def _best_fit(calls: Calls, rows: Integers, others: Integers, most: int | None) 
     own, theirs = (calls.end[each] - calls.end[each].min() for each in (probes, others))
     given = int(calls.end[probes].min() - calls.end[others].min())
     pitch = 4 * int(max(own.max(), theirs.max()) + _FAR_NS)
+    if pitch > _LONGEST_PITCH_NS:
+        return None
     _, stretch = np.unique(calls.signature[np.append(probes, others)], return_inverse=True)
     own, theirs = own + pitch * stretch[: len(probes)], np.sort(theirs + pitch * stretch[len(probes) :])
     moves = np.concatenate(
