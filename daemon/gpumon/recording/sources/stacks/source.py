@@ -119,7 +119,8 @@ class StackSource(RecordSource):
                 continue
             self._add(target)
             with suppress(FileNotFoundError, ProcessLookupError):
-                if read_status(target.pid)["State"][0] in "Tt":
+                # "t" is a tracer's stop, which may be the agent's at a safepoint, and no signal ends.
+                if read_status(target.pid)["State"][0] == "T":
                     self._early_notes.append(
                         (target, f"it is stopped: continue it with `kill -CONT {target.pid}`")
                     )
