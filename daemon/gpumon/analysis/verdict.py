@@ -105,6 +105,8 @@ def _doubt(trace: Trace, starvations: Sequence[Starvation]) -> str:
     """Why a GPU that is busy does not show that the job is sound."""
     if any(each.others and each.load.summary.measured_by != "kernels" for each in starvations):
         return " Other processes share it, so whether that work is this job's is unknown."
+    if trace.absent_hosts:
+        return " Whether the job is as sound on every host is unknown."
     if len(starvations) < len(trace.devices):
         return " How busy another of the job's GPUs was is unknown."
     stacks = trace.samples[STACKS]

@@ -52,11 +52,11 @@ def died_before(evidence: JobEvidence) -> RankGroup | None:
         numbers = job.missing if len(asked) == len(job.missing) else []
         names = [name for each in asked if (name := trace.hosts.get(each.host))]
         return absent_group(job, "died", numbers, [each.pid for each in asked], names)
-    numbers = _gaps_in_whole_hosts(job)
+    numbers = _gaps_in_whole_hosts(job, all_answered=not trace.absent_hosts)
     return absent_group(job, "died", numbers) if numbers else None
 
 
-def _gaps_in_whole_hosts(job: RankedJob) -> list[int]:
+def _gaps_in_whole_hosts(job: RankedJob, *, all_answered: bool) -> list[int]:
     """The missing numbers that can belong neither to a living process nor to a node that was not asked."""
     numbers: defaultdict[int, set[int]] = defaultdict(set)
     for rank in job.ranks if job.missing else ():
@@ -67,7 +67,7 @@ def _gaps_in_whole_hosts(job: RankedJob) -> list[int]:
     ):
         return []
     most = max(map(len, numbers.values()))
-    if len(job.missing) == 1 < most:
+    if all_answered and len(job.missing) == 1 < most:
         return job.missing
     # Launchers number a node's ranks in a row, or else deal them round, which leaves as many gaps as ranks.
     rows = (own for own in numbers.values() if max(own) - min(own) + 1 < 1.5 * len(own))
