@@ -1,7 +1,7 @@
 """Real daemons with real Python ranks. Import the fixtures into a conftest.py.
 
-Each daemon has a host name, a boot id, a clock and a view of /proc of its own, in which only its own ranks
-are in the Slurm job. All listen on loopback.
+Each daemon has a host name, a boot id, a clock and a view of /proc of its own, which has only its own ranks,
+and puts them in a Slurm job. All listen on loopback.
 """
 
 import os
@@ -52,8 +52,15 @@ while True:
     forward()
     fate = all_reduce()
 """
-# As on a GPU whose kernel waits for a peer.
-_SPINNING = {"UtilizationRates": (100, 1), "gpm:1": 100.0, "gpm:2": 2.0}
+# A GPU's utilization, SM activity and memory activity. A kernel that waits for a peer keeps its GPU busy.
+_WORKING = (100, 85, 40)
+_CULPRITS = {"slow": (23, 20, 9), "hang": (0, 0, 0)}
+_PEERS = {"slow": (100, 21, 9), "hang": (100, 1, 0)}
+
+
+def _load(busy, sm, memory):
+    counters = {"gpm:1": busy, "gpm:2": sm, "gpm:5": sm / 2, "gpm:10": memory}
+    return {"UtilizationRates": (busy, memory)} | {key: float(value) for key, value in counters.items()}
 
 
 class Ranks:
@@ -62,7 +69,7 @@ class Ranks:
     def __init__(self, folder, count, stack):
         (folder / "libcuda.so.1").write_bytes(b"\0")
         (folder / "train.py").write_text(TRAINING)
-        self.fates, self.steps, self.processes, self._links = {}, 0, [], []
+        self.fates, self._told, self.processes, self._links = {}, None, [], []
         world = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
         for rank in range(count):
             ours, theirs = socket.socketpair()
@@ -77,12 +84,12 @@ class Ranks:
             self.processes.append(process)
             stack.callback(self.kill, rank)
         threading.Thread(target=self._reduce, daemon=True).start()
-        eventually(lambda: self.steps)
+        self.befall()
 
     def befall(self, rank=None, fate=None):
-        """`fate` is "slow" or "hang". Returns once that rank has been told, and all others are sound."""
-        self.fates, before = {rank: fate[0].encode()} if fate else {}, self.steps
-        eventually(lambda: self._told == self.fates and self.steps >= before)
+        """Returns once all have been told."""
+        self.fates = {rank: fate[0].encode()} if fate else {}
+        eventually(lambda: self._told == self.fates)
 
     def kill(self, rank):
         self.processes[rank].kill()
@@ -94,7 +101,7 @@ class Ranks:
                 fates = self.fates
                 for rank, link in enumerate(self._links):
                     link.send(fates.get(rank, b"."))
-                self._told, self.steps = fates, self.steps + 1
+                self._told = fates
 
 
 class Cluster:
@@ -109,7 +116,7 @@ class Cluster:
         def start(number):
             daemon = self._start(number, flags)
             stack.callback(daemon.stop)
-            eventually(lambda: self._jobs_on(daemon) == [JOB] * ranks_per_node)
+            eventually(lambda: self._jobs_on(daemon) == [JOB] * ranks_per_node and self._shows_load(daemon))
             return daemon
 
         with ThreadPoolExecutor() as pool:
@@ -125,6 +132,16 @@ class Cluster:
 
     def why(self, *arguments, **options):
         return run_gpumon(*self.command(*arguments, **options), env=self.env)
+
+    def befall(self, culprit=None, fate=None):
+        """`fate` is "slow" or "hang". Returns once the ranks and the daemons' readings show it."""
+        self.ranks.befall(culprit, fate)
+        for number, node in enumerate(self.nodes):
+            with node.driver.edit() as scenario:
+                for rank, gpu in enumerate(scenario.gpus, number * self._each):
+                    gpu.values |= _load(*(_CULPRITS if rank == culprit else _PEERS).get(fate, _WORKING))
+        for node in self.nodes:
+            eventually(lambda node=node: node.process.poll() is not None or self._shows_load(node))
 
     def unlist(self, rank):
         """The driver no longer lists it."""
@@ -142,11 +159,14 @@ class Cluster:
         folder.mkdir()
         (folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
         (folder / "cgroup").write_text(f"0::{SLURM_SCOPE}/job_{JOB}/step_0/user/task_0\n")
-        views = {"/proc/sys/kernel/random/boot_id": folder / "boot_id"}
+        (folder / "empty").mkdir()
+        others = (each for rank, each in enumerate(self.ranks.processes) if rank // self._each != number)
+        views = {f"/proc/{each.pid}": folder / "empty" for each in others}
+        views["/proc/sys/kernel/random/boot_id"] = folder / "boot_id"
         for index in range(self._each):
             rank = number * self._each + index
             gpus.append(gpu := h100(index))
-            gpu.values |= _SPINNING | {"UUID": f"GPU-{uuid.UUID(int=rank + 1)}"}
+            gpu.values |= _load(*_WORKING) | {"UUID": f"GPU-{uuid.UUID(int=rank + 1)}"}
             gpu.processes.append(FakeProcess(pid := self.ranks.processes[rank].pid, sm=100))
             views[f"/proc/{pid}/cgroup"] = folder / "cgroup"
         setup = [f"mount --bind {shlex.quote(str(file))} {place}" for place, file in views.items()]
@@ -161,6 +181,14 @@ class Cluster:
     def _clock(self, skew_seconds):
         ahead_ns = round((skew_seconds - min(0, *self.skews_seconds)) * 1e9)
         return {"LD_PRELOAD": str(self._clock_library), "SKEW_NS": str(ahead_ns)}
+
+    @staticmethod
+    def _shows_load(node):
+        shown = (gpu["readings"] for gpu in node.admin.get("/gpus").json())
+        return [
+            [round(100 * (each[name] or 0)) for name in ("utilization_ratio", "sm_active_ratio")]
+            for each in shown
+        ] == [[gpu.values["gpm:1"], gpu.values["gpm:2"]] for gpu in node.driver.scenario.gpus]
 
     @staticmethod
     def _jobs_on(daemon):

@@ -28,7 +28,12 @@ def estimate(probes: Sequence[ClockProbe]) -> HostClock:
 
     Bounds that cross show that the clock moved meanwhile. The error then covers all that it may have been.
     """
-    least = max(each.read_ns - each.received_ns for each in probes)
-    most = min(each.read_ns - each.sent_ns for each in probes)
-    moved = min(each.received_ns - each.sent_ns for each in probes) if least > most else 0
-    return HostClock(offset_ns=(least + most) // 2, error_ns=abs(most - least) // 2 + moved + _ROUNDING_NS)
+    bounds = [(each.read_ns - each.received_ns, each.read_ns - each.sent_ns) for each in probes]
+    lows, highs = zip(*bounds, strict=True)
+    least, most = (max(lows), min(highs)) if max(lows) <= min(highs) else _spanning(bounds)
+    return HostClock(offset_ns=(least + most) // 2, error_ns=(most - least) // 2 + _ROUNDING_NS)
+
+
+def _spanning(bounds: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """From the probe that shows the clock furthest behind to the one that shows it furthest ahead."""
+    return min(bounds, key=lambda each: each[1])[0], max(bounds)[1]

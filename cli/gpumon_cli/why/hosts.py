@@ -4,9 +4,8 @@ Each node begins as soon as it has found its processes, and all are stopped toge
 whole window. So the windows overlap however unevenly they began, and a dead node is waited for meanwhile.
 """
 
-import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from ipaddress import ip_address
@@ -19,15 +18,14 @@ from gpumon.recording.service.model import TEMPORARY_SECONDS
 from gpumon.recording.service.offer import attaches
 from gpumon.recording.service.selection import some
 from gpumon.recording.session import Progress, TraceRun
-from gpumon.traces.schema import AbsentHost
 from gpumon.traces.sink import Traced
 from gpumon_cli.client.kept import KeptClient
 from gpumon_cli.client.transport import allow_sockets
 from gpumon_cli.places import DEFAULT_PORT
 from gpumon_cli.trace.command import require_fit_for_daemon
-from gpumon_cli.why.clocks import estimate
+from gpumon_cli.why.clocks import now_ns
 from gpumon_cli.why.recording import Drive, Question, load_analysis
-from gpumon_cli.why.remote import NodeOrders, NodeStage, RemoteNode
+from gpumon_cli.why.remote import LONGEST_REASON, NodeOrders, NodeStage, RemoteNode
 from gpumon_cli.why.selection import nothing_found
 
 if TYPE_CHECKING:
@@ -37,8 +35,6 @@ _SAFEPOINT_SECONDS = 15  # an agent may take 10 s to find one, as it attaches an
 _FIRST_START_SECONDS = 30  # while no node has begun, all may be loading gpumon from a cold disk
 _SLOWEST_BYTES_PER_SECOND = 2 * 2**20  # of all the downloads together
 _LAST_WORD_SECONDS = 1.0  # for removing the trace of a node that has already kept us waiting
-_LONGEST_REASON = 400
-_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 _CANCELLED = "the recording was stopped before it began there"
 _SLOW = "check its load, or raise --timeout"
 
@@ -76,9 +72,14 @@ def recorded_on_hosts(
         name = address.removeprefix("https://").removesuffix(f":{DEFAULT_PORT}")
         nodes.append(RemoteNode(name, client, orders, folder / f"{number}.gpumon"))
     allow_sockets(2 * len(nodes))  # each has a file too
+    asked_ns = now_ns()
     with closing(HostsTrace(nodes, orders, hosts.timeout, tell)) as run:
         drive(run, plan)
-        yield _joined(nodes, tell)
+        from gpumon_cli.why.joining import join_nodes  # it needs numpy, which loads during the window
+
+        if left_out := [f"on {node.name}, {why[:LONGEST_REASON]}" for node in nodes for why in node.left_out]:
+            tell(f"left out: {some(left_out, '; ')}")
+        yield join_nodes(nodes, asked_ns)
 
 
 class HostsTrace(TraceRun):
@@ -188,50 +189,21 @@ class HostsTrace(TraceRun):
             node.give_up(failure)
 
     def _no_trace(self) -> GpumonError:
-        failures = {node.name: node.failure for node in self._nodes if node.failure}
+        failures = [node.failure for node in self._nodes if node.failure]
         answered = len(self._nodes) - len(failures)
         place = f"on {'the node' if answered == 1 else f'any of the {answered} nodes'} that answered"
         nothing = nothing_found(self._orders.selector, place)
         if not failures:
             present = [
-                f"{node.name}: {each[:_LONGEST_REASON]}" for node in self._nodes for each in node.present
+                f"{node.name}: {each[:LONGEST_REASON]}" for node in self._nodes for each in node.present
             ]
             choice = f"choose with --job or --pod ({some(present, '; ')})"
             return NotFoundError(nothing, choice if present else "check --hosts, or start the job first")
         by_reason = defaultdict(list)
-        for name, failure in failures.items():
-            by_reason[_reason(failure)].append(name)
+        for node in self._nodes:
+            if node.absence:
+                by_reason[node.absence].append(node.name)
         causes = some([f"{some(names, ', ')}: {reason}" for reason, names in by_reason.items()], "; ")
-        kinds = set(map(type, failures.values()))
+        kinds = set(map(type, failures))
         kind: type[GpumonError] = kinds.pop() if len(kinds) == 1 else UnavailableError
         return kind(f"{nothing}, and no other gave a trace" if answered else "no node gave a trace", causes)
-
-
-def _joined(nodes: Sequence[RemoteNode], tell: Callable[[str], None]) -> "JoinedTrace":
-    from gpumon.traces.joining import TraceInput, join
-
-    names = _names(nodes)
-    left_out = [f"on {names[node]}, {why[:_LONGEST_REASON]}" for node in names for why in node.left_out]
-    if left_out:
-        tell(f"left out: {some(left_out, '; ')}")
-    return join(
-        [TraceInput(node.path, estimate(node.probes), name) for node, name in names.items()],
-        [AbsentHost(node.name, _reason(node.failure)) for node in nodes if node.failure],
-    )
-
-
-def _names(nodes: Sequence[RemoteNode]) -> dict[RemoteNode, str]:
-    """Of those with traces: a node's own name, which the scheduler shows, unless another goes by it too."""
-    shown = [node for node in nodes if node.has_trace or node.failure]
-    uses = Counter(name for node in shown for name in {node.name, node.has_trace and node.own_name.lower()})
-    return {
-        node: node.own_name
-        if _HOST_NAME.fullmatch(node.own_name) and uses[node.own_name.lower()] == 1
-        else node.name
-        for node in shown
-        if node.has_trace
-    }
-
-
-def _reason(failure: GpumonError) -> str:
-    return ": ".join(filter(None, (failure.reason[:_LONGEST_REASON], failure.action)))

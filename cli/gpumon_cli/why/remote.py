@@ -22,6 +22,7 @@ from gpumon_cli.why.clocks import ClockProbe, now_ns
 
 LARGEST_TRACE_BYTES = 2**30
 SAMPLED_BYTES_PER_SECOND = 16 * 2**20  # several times what 16 ranks with their workers and counters take
+LONGEST_REASON = 400  # in characters
 _POLL_SECONDS, _WINDOW_POLL_SECONDS = 0.1, 1.0
 _YIELD_SECONDS = 0.5
 _FIRST_PROBES = 4
@@ -43,7 +44,7 @@ class NodeOrders:
 
     def claim(self, node: "RemoteNode", info: DaemonInfo, pids: Sequence[int]) -> list[int]:
         """Those that no other has taken: a daemon may be listed by two names, and a node may run two."""
-        machine = (info.host, info.boot_id, info.visibility.pid_namespace)
+        machine = (info.boot_id or info.host, info.visibility.pid_namespace)
         return [pid for pid in dict.fromkeys(pids) if self._claims.setdefault((machine, pid), node) is node]
 
     @property
@@ -71,6 +72,13 @@ class RemoteNode:
         self.may_keep_trace = False
         self._lock = threading.Lock()
         self.thread = threading.Thread(target=self._run, name=f"why-{name}", daemon=True)
+
+    @property
+    def absence(self) -> str | None:
+        """Why it gave nothing, with the cure."""
+        if not (failure := self.failure):
+            return None
+        return ": ".join(filter(None, (failure.reason[:LONGEST_REASON], failure.action)))
 
     def give_up(self, failure: GpumonError) -> None:
         """Any thread may call this. The node's own thread goes on to remove its trace."""

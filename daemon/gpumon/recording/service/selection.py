@@ -47,7 +47,7 @@ def select(
     listed, members = search.find(selector)
     if only_uid is not None:
         members = [task for task in members if task.uid == only_uid]
-    unlisted = search.tree.unlisted_ranks([task.pid for task in members], listed)
+    unlisted = search.tree.unlisted_ranks(members, listed)
     # A process on a GPU that the selector left out is no unlisted rank.
     unlisted = [pid for pid in unlisted if pid not in search.workers]
     pids = [*listed, *unlisted]
@@ -76,7 +76,7 @@ class _Search:
         if selector.gpus:
             return list(_workers(self._snapshot.select(selector.gpus))), []
         listed = [pid for pid, each in self.workers.items() if selector.uid in (None, each.uid)]
-        return listed, self._kin_of(listed)
+        return listed, self._launched_with(listed)
 
     def doubt(self, selector: Selector, members: Sequence[HostTask]) -> str | None:
         snapshot, job = self._snapshot, selector.job is not None
@@ -153,19 +153,16 @@ class _Search:
                 uids.add(uid)
         return listed, [task for task in tasks.values() if task.placement.pod_uid in uids - {None}]
 
-    def _kin_of(self, listed: Sequence[int]) -> list[HostTask]:
-        """The processes with the same user as one of these, and the same parent, Slurm job or pod."""
-
-        def ties(task: HostTask) -> set[tuple[str, int | str]]:
-            every = {"parent": task.parent, "job": task.placement.slurm_job, "pod": task.placement.pod_uid}
-            return {(kind, value) for kind, value in every.items() if value and value != 1}  # init adopts all
-
+    def _launched_with(self, listed: Sequence[int]) -> list[HostTask]:
+        """The processes that were started together with one of these, by the same user."""
         tasks = self.tree.tasks
-        known = {tie: tasks[pid].uid for pid in listed if pid in tasks for tie in ties(tasks[pid])}
+        launches = {(tasks[pid].uid, tasks[pid].membership.launch) for pid in listed if pid in tasks}
+        names = {tasks[pid].name for pid in listed if pid in tasks}
+        alike = (task for task in tasks.values() if task.name in names)
         return [
             task
-            for task in tasks.values()
-            if any(tie in known and known[tie] == task.uid for tie in ties(task))
+            for task in alike
+            if task.membership.launch and (task.uid, task.membership.launch) in launches
         ]
 
 

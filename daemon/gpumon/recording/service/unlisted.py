@@ -2,16 +2,15 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 from gpumon.owners.cgroups import Placement, parse_cgroups
 from gpumon.owners.procfs import Procfs, read, read_start
+from gpumon.recording.targets.membership import Membership, read_membership
 
-# Two processes with the same values are one rank: the younger is its worker, which inherited them.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _CUDA_MAPPINGS = ("/libcuda", "/dev/nvidia")  # the first also matches the runtime, libcudart
 
 
@@ -41,8 +40,8 @@ class HostTask:
         return dict(entry.partition("=")[::2] for entry in self._read("environ").split("\0"))
 
     @cached_property
-    def rank_values(self) -> tuple[str | None, ...]:
-        return tuple(map(self.environment.get, _RANK_VARIABLES))
+    def membership(self) -> Membership:
+        return read_membership(self.pid, self.placement)
 
     @cached_property
     def has_cuda(self) -> bool:
@@ -79,30 +78,27 @@ class ProcessTree(NamedTuple):
             seen.add(pid)
             yield pid
 
-    def unlisted_ranks(self, members: Collection[int], listed: Collection[int]) -> list[int]:
+    def unlisted_ranks(self, members: Iterable[HostTask], listed: Collection[int]) -> list[int]:
         """Among a job's `members`, of which the driver has `listed` some, without launchers and workers."""
         on_gpus = [self.tasks[pid] for pid in listed if pid in self.tasks]
-        broods = {(task.parent, task.name) for task in on_gpus}
-        taken = {task.rank_values for task in on_gpus}
         launchers = {ancestor for pid in listed for ancestor in self.ancestors(pid)}
+        broods = {(task.parent, task.name) for task in on_gpus}
 
         def may_be_rank(task: HostTask) -> bool:
             is_sibling = (task.parent, task.name) in broods
-            if any(task.rank_values) and task.rank_values not in taken:
-                return is_sibling or task.has_cuda
+            if not (is_sibling or task.has_cuda):
+                return False
+            own = task.membership
+            peers = [each.membership.rank for each in on_gpus if each.membership.launch == own.launch]
+            if own.rank is not None:
+                return own.rank not in peers
             # torch.multiprocessing gives its ranks no number from outside, and starts helpers beside them.
-            return is_sibling and task.has_cuda
+            return is_sibling and task.has_cuda and bool(own.launch and peers)
 
-        others = (self.tasks[pid] for pid in sorted(members) if pid in self.tasks and pid not in listed)
-        found = {task.pid: task for task in others if task.pid not in launchers and may_be_rank(task)}
-        for task in list(found.values()):
-            for ancestor in self.ancestors(task.pid):
-                if ancestor in found and found[ancestor].rank_values != task.rank_values:
-                    del found[ancestor]  # as torchrun is, when it is a task of Slurm's
-        ranks = found | {task.pid: task for task in on_gpus}
-
-        def is_worker(task: HostTask) -> bool:
-            above = (ranks[pid] for pid in self.ancestors(task.pid) if pid in ranks)
-            return any(each.rank_values == task.rank_values for each in above)
-
-        return [pid for pid, task in found.items() if not is_worker(task)]
+        others = (task for task in members if task.pid not in launchers and task.pid not in listed)
+        found = {task.pid: task for task in others if may_be_rank(task)}
+        inheritors = {
+            pid for pid, task in found.items() if any(each in found for each in task.membership.holders)
+        }
+        ranks = found.keys() - inheritors
+        return sorted(ranks.difference(ancestor for pid in ranks for ancestor in self.ancestors(pid)))
