@@ -48,7 +48,7 @@ def heavy_lines(shares: Sequence[_Share], least: float) -> Iterator[tuple[int, l
         by_line: defaultdict[SourceLine, list[tuple[int, _Share]]] = defaultdict(list)
         for length, share in rest:
             assert share.site
-            by_line[line_of(share.site.own[length - 1])].append((length, share))
+            by_line[share.site.own_lines[length - 1]].append((length, share))
         rest = []
         for members in by_line.values():
             if sum(share.total for _, share in members) < least:

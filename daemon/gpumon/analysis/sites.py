@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from gpumon.analysis.memo import once_per_trace
@@ -38,25 +39,32 @@ class SourceLine(NamedTuple):
     function: str
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The ranks of a job share their sites, so what follows from one is worked out once."""
+
     doing: Doing
     stack: Sequence[Frame]  # the outermost first; in a worker, from where it began
     own: Sequence[Frame]  # the user's frames among them, or else those of the outermost library
 
-    @property
+    @cached_property
+    def own_lines(self) -> list[SourceLine]:
+        return list(map(line_of, self.own))
+
+    @cached_property
     def has_users_code(self) -> bool:
         return bool(self.own) and is_users(self.own[-1])
 
-    @property
+    @cached_property
     def awaits_requests(self) -> bool:
         last = [each for each in self.stack if not each.file.endswith("/selectors.py")][-1:]
         return any(_SERVES.search(f"{each.file}:{plain_name(each)}") for each in last)
 
-    @property
+    @cached_property
     def is_pooled(self) -> bool:
         return any(_POOLS.search(each.file) for each in self.stack)
 
-    @property
+    @cached_property
     def is_loader_worker(self) -> bool:
         return any(each.file.endswith("/torch/utils/data/_utils/worker.py") for each in self.stack)
 

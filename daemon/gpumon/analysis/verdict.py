@@ -110,8 +110,9 @@ def _doubt(trace: Trace, starvations: Sequence[Starvation]) -> str:
     if len(starvations) < len(trace.devices):
         return " How busy another of the job's GPUs was is unknown."
     stacks = trace.samples[STACKS]
-    threads = np.column_stack((stacks["process"], stacks["thread"], stacks["frame"]))
-    if len(stacks) and len(np.unique(threads, axis=0)) == len(np.unique(threads[:, :2], axis=0)):
+    order = np.lexsort((stacks["thread"], stacks["process"]))
+    process, thread, frame = (np.diff(stacks[name][order]) != 0 for name in ("process", "thread", "frame"))
+    if len(stacks) and not (frame & ~thread & ~process).any():
         return " No Python thread moved, so whether the job makes progress or hangs is unknown."
     return ""
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
@@ -216,7 +217,7 @@ class _Blame:
                     assert share.site
                     # A library's dataset has no line of the user's but the one that waits for it.
                     is_foreign = waiter.has_users_code and not share.site.has_users_code
-                    site = share.site._replace(own=waiter.own) if is_foreign else share.site
+                    site = replace(share.site, own=waiter.own) if is_foreign else share.site
                     yield share._replace(site=site, waiter=waiter)
             idle = idle * (count == 0)
         yield from self._by_stack(Cause.GAP, feeder, feeder.frames, idle)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from gpumon.analysis.locations import frames_under, heavy_lines, location_of, ma
 from gpumon.analysis.rules import host as host_rules
 from gpumon.analysis.rules import idle as idle_rules
 from gpumon.analysis.rules.rule import Hit, Rule
-from gpumon.analysis.sites import SourceLine, line_of
+from gpumon.analysis.sites import Site, SourceLine, line_of
 from gpumon.analysis.starvation.blame import Cause, IdleShare, blame, job_of
 from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
 from gpumon.analysis.units import duration
@@ -28,6 +29,7 @@ NORMAL_IDLE_RATIO = 0.10
 _STARVED_RATIO = 0.3
 _IO_THREADS = 0.2
 _CALLEE_RATIO = 0.9
+_CACHED_CURES = 4096
 _RULES = {rule.id: rule for rule in (idle_rules.GPU_GAPS, idle_rules.LAUNCH_BOUND, idle_rules.BLOCKING_SYNC)}
 
 
@@ -90,12 +92,13 @@ class Starvation(NamedTuple):
         assert largest.site
         frame = largest.site.own[-1 - depth]
         # Each process has frames of its own, and a trace has a line's text in only one of them.
-        same = (it for share in group if share.site for it in share.site.own if line_of(it) == line_of(frame))
-        text = next((each.text for each in same if each.text), None)
+        quoted = (it for share in group if share.site for it in share.site.own if it.text)
+        text = next((each.text for each in quoted if line_of(each) == line_of(frame)), None)
         # A line that calls a library's whole loop does many things, of which one decides the cure.
         by_cure: defaultdict[str | None, list[IdleShare]] = defaultdict(list)
         for share in group:
-            by_cure[_cure(share, text)].append(share)
+            assert share.site
+            by_cure[_cure(cause, share.site, text, is_waited_for=bool(share.waiter))].append(share)
         cure = max(by_cure, key=lambda each: _total(by_cure[each]))
         typical = max(by_cure[cure], key=lambda share: share.total)
         assert typical.site
@@ -164,18 +167,18 @@ def _total(shares: Sequence[IdleShare]) -> float:
     return sum(share.total for share in shares)
 
 
-def _cure(share: IdleShare, text: str | None) -> str | None:
-    assert share.site
-    if share.cause is Cause.GAP:
-        return cure_for_gap(share.site, text or "", is_waited_for=bool(share.waiter))
-    return cure_for_call(share.cause, share.site, text)
+@lru_cache(_CACHED_CURES)
+def _cure(cause: Cause, site: Site, text: str | None, *, is_waited_for: bool) -> str | None:
+    if cause is Cause.GAP:
+        return cure_for_gap(site, text or "", is_waited_for=is_waited_for)
+    return cure_for_call(cause, site, text)
 
 
 def _most_often(shares: Sequence[IdleShare]) -> SourceLine:
     times: Counter[SourceLine] = Counter()
     for share in shares:
         assert share.site
-        times[line_of(share.site.own[-1])] += round(share.total)
+        times[share.site.own_lines[-1]] += round(share.total)
     return times.most_common(1)[0][0]
 
 

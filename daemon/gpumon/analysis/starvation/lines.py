@@ -13,7 +13,6 @@ from gpumon.analysis.starvation.blame import feeders_among
 from gpumon.analysis.starvation.causes import Starvation
 from gpumon.analysis.starvation.timeline import PythonThread, StackTimeline, timeline_of
 from gpumon.traces.model import Integers, Mask, Trace, seconds
-from gpumon.traces.sampled import Frame
 
 MOST_LINES = 100
 # Less than this is a few samples, which may have been read while their stack changed.
@@ -37,12 +36,9 @@ def line_times(trace: Trace, starvations: Sequence[Starvation]) -> list[LineTime
     users = {process.id for device in trace.devices for process in trace.users_of(device)}
     users = users or {each.id for each in trace.processes if not each.parent_pid}
     idle: Counter[SourceLine] = Counter()
-    by_frame: Counter[Frame] = Counter()
     for share in (share for each in starvations for share in each.shares):
         if share.site and share.site.own:
-            by_frame[share.site.own[-1]] += int(share.total)
-    for own_frame, total in by_frame.items():
-        idle[line_of(own_frame)] += total
+            idle[share.site.own_lines[-1]] += int(share.total)
     feeders = feeders_among([each for each in threads if each.process in users])
     launched: Counter[SourceLine] = Counter()
     for frame, time in time_by_frame(trace.gpu.frame, trace.gpu.duration).items():
@@ -72,7 +68,7 @@ def _host_times(
 ) -> Counter[SourceLine]:
     """For the feeders' lines and those in `also`, the time for which at least one thread was there."""
     sites = {frame: timeline.site(frame) for frame in timeline.frames.tolist()}
-    lines = {frame: line_of(site.own[-1]) for frame, site in sites.items() if frame and site.own}
+    lines = {frame: site.own_lines[-1] for frame, site in sites.items() if frame and site.own}
     fed = {frame for each in feeders for frame in each.frames[_run_starts(each.frames)].tolist()}
     listed = list({*also, *(line for frame, line in lines.items() if frame in fed)})
     numbers: dict[SourceLine | None, int] = {line: number for number, line in enumerate(listed)}
