@@ -1,6 +1,7 @@
 """`gpumon why`: name the line or the limit that starves a GPU, without touching the job."""
 
 import argparse
+import gc
 from typing import TYPE_CHECKING
 
 from gpumon.errors import InvalidInputError, NotPermittedError
@@ -148,6 +149,7 @@ def run(args: argparse.Namespace) -> int:
         replace=args.force,
     )
     if hosts:
+        gc.set_threshold(200_000)  # or the collector keeps walking a large job while it is read
         run_why_on_hosts(question, hosts, outputs)
     else:
         run_why(question, client, outputs)

@@ -161,13 +161,12 @@ class _Blame:
         if not load.is_estimate:
             bin_ns = max(int(load.edges[1] - load.edges[0]), 1)
             empty = (load.seen > 0) & (load.idle >= _EMPTY_RATIO * load.seen)
-            for start, end in (
-                np.flatnonzero(np.diff(empty, prepend=False, append=False)).reshape(-1, 2).tolist()
-            ):
-                if end - start >= round(_GAP_NS / bin_ns):
-                    margin = min(blur_ns // bin_ns, (end - start - 1) // 2)
-                    gap_ns[start:end] = (end - start) * bin_ns
-                    look[start:end] = look[start:end].clip(start + margin, end - 1 - margin)
+            runs = np.flatnonzero(np.diff(empty, prepend=False, append=False)).reshape(-1, 2)
+            start, end = np.repeat(runs, runs[:, 1] - runs[:, 0], axis=0).T  # of each empty bin's run
+            is_long = end - start >= round(_GAP_NS / bin_ns)
+            margin = np.minimum(blur_ns // bin_ns, (end - start - 1) // 2) * is_long
+            gap_ns[empty] = (end - start) * bin_ns * is_long
+            look[empty] = look[empty].clip(start + margin, end - 1 - margin)
         return gap_ns, look
 
     def _estimate(self, blamed: Integers) -> Floats:
