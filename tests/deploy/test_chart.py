@@ -175,6 +175,7 @@ def test_each_switch_adds_only_its_own_capabilities(render, variant, added):
     assert ({"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"} in container["env"]) == (variant == "mig")
     assert ("--tracing" in container["args"]) == (variant == "tracing")
     assert ("--stacks" in container["args"]) == (variant in ("stacks", "counters"))
+    assert container["resources"]["limits"]["memory"] == ("8Gi" if "--stacks" in container["args"] else "1Gi")
     libraries = "compute,utility" if variant == "counters" else "utility"
     assert {"name": "NVIDIA_DRIVER_CAPABILITIES", "value": libraries} in container["env"]
 

@@ -26,6 +26,7 @@ tracing:
 # `gpumon why`: Python stacks and CPU use. Adds the same four, to read a process's memory as its own user.
 stacks:
   enabled: false
+  memoryLimit: 8Gi # in place of resources.limits.memory, since each rank and each worker has a reader
 
 # The GPU's hardware counters for `gpumon why`, with stacks. Adds PERFMON and the driver's CUDA library.
 counters:

@@ -2,16 +2,18 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 
 import psutil
 
 from gpumon.errors import GpumonError, NotPermittedError
 from gpumon.recording.options import Caller
 from gpumon.recording.targets.preflight import inspect
-from gpumon.recording.targets.target import Target, among
+from gpumon.recording.targets.target import Target, among, read_text
 
 MOST_CHILDREN = 256  # in one trace, counting those that have ended
 _SEARCH_SECONDS = 0.5
@@ -30,15 +32,12 @@ class Children:
     def search(self, roots: Sequence[Target]) -> None:
         if time.monotonic() < self._due:
             return
-        parents = [root.pid for root in roots]
-        for parent in parents:
+        for pid in _descendants([root.pid for root in roots]):
             with suppress(psutil.Error):
-                for child in psutil.Process(parent).children(recursive=True):
-                    if (
-                        running := (child, _program_of(child))
-                    ) not in self._seen and child.pid not in parents:
-                        self._seen.add(running)
-                        self._admit(child, roots)
+                child = psutil.Process(pid)
+                if (running := (child, _program_of(child))) not in self._seen:
+                    self._seen.add(running)
+                    self._admit(child, roots)
         self._due = time.monotonic() + _SEARCH_SECONDS
 
     def _admit(self, child: psutil.Process, roots: Sequence[Target]) -> None:
@@ -52,6 +51,22 @@ class Children:
             self.left_out = self.left_out or error.reason
         except (GpumonError, psutil.Error):  # it has ended
             return
+
+
+def _descendants(roots: Sequence[int]) -> Iterator[int]:
+    """A generation at a time, with the parents taking turns, so that the limit leaves every rank some.
+
+    psutil would read the whole process table again for each root.
+    """
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with suppress(OSError, IndexError):
+            children[int(read_text(pid, "stat").rpartition(")")[2].split()[1])].append(pid)
+    generation = roots
+    while generation:
+        turns = zip_longest(*(children.pop(parent, ()) for parent in generation))
+        generation = [pid for turn in turns for pid in turn if pid and pid not in roots]
+        yield from generation
 
 
 def _program_of(child: psutil.Process) -> str | None:

@@ -74,7 +74,11 @@ spec:
             timeoutSeconds: 5
             failureThreshold: {{ $failures }}
           {{- end }}
-          resources: {{ toJson .Values.resources }}
+          {{- $resources := deepCopy (.Values.resources | default dict) }}
+          {{- if and .Values.stacks.enabled .Values.stacks.memoryLimit }}
+          {{- $_ := set $resources "limits" (merge (dict "memory" .Values.stacks.memoryLimit) ($resources.limits | default dict)) }}
+          {{- end }}
+          resources: {{ toJson $resources }}
           securityContext:
             runAsUser: 0 # the kubelet's socket and log folders are root's
             readOnlyRootFilesystem: true
