@@ -1,7 +1,7 @@
 """Real daemons with real Python ranks. Import the fixtures into a conftest.py.
 
 Each daemon has a host name, a boot id, a clock and a view of /proc of its own, which has only its own ranks,
-and puts them in a Slurm job. All listen on loopback.
+and puts them in a Slurm job. All listen on loopback, and the last has TLS.
 """
 
 import os
@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from tests.exporters.api.callers import SocketDaemon, open_folder
+from tests.fakes.daemons import certificate
 from tests.fakes.host import SLURM_SCOPE
 from tests.fakes.nvml.driver import FakeDriver
 from tests.fakes.nvml.profiles import h100
@@ -59,7 +60,7 @@ _PEERS = {"slow": (100, 21, 9), "hang": (100, 1, 0)}
 
 
 def _load(busy, sm, memory):
-    counters = {"gpm:1": busy, "gpm:2": sm, "gpm:5": sm / 2, "gpm:10": memory}
+    counters = {"gpm:1": busy, "gpm:2": sm, "gpm:5": memory, "gpm:10": memory}
     return {"UtilizationRates": (busy, memory)} | {key: float(value) for key, value in counters.items()}
 
 
@@ -105,7 +106,7 @@ class Ranks:
 
 
 class Cluster:
-    def __init__(self, folder, stack, clock_library, *, skews_seconds, ranks_per_node=2, flags=()):
+    def __init__(self, folder, stack, clock_library, *, skews_seconds, ranks_per_node=2):
         """The skews are from the caller's clock. py-spy keeps the true one, which no other may be behind."""
         self.folder, self.skews_seconds, self._each = folder, skews_seconds, ranks_per_node
         self._clock_library = clock_library
@@ -113,8 +114,11 @@ class Cluster:
         self.ranks = Ranks(folder, len(skews_seconds) * ranks_per_node, stack)
         self.names = [f"node{number}" for number in range(len(skews_seconds))]
 
+        self._certificate, key = certificate(folder, "IP:127.0.0.1")
+        tls = ("--tls-cert-file", self._certificate, "--tls-key-file", key)
+
         def start(number):
-            daemon = self._start(number, flags)
+            daemon = self._start(number, tls if number == len(skews_seconds) - 1 else ())
             stack.callback(daemon.stop)
             eventually(lambda: self._jobs_on(daemon) == [JOB] * ranks_per_node and self._shows_load(daemon))
             return daemon
@@ -127,7 +131,7 @@ class Cluster:
         """The time limit is generous, because only a node that hangs makes anybody wait for it."""
         return [
             *("why", "--hosts", ",".join(hosts or self.addresses), "--token-file", self.nodes[0].token_file),
-            *("-d", seconds, "--no-counters", "--timeout", 25, *arguments),
+            *("-d", seconds, "--no-counters", "--timeout", 25, "--ca-file", self._certificate, *arguments),
         ]
 
     def why(self, *arguments, **options):

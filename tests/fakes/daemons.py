@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -17,6 +18,16 @@ from gpumon_exporters.documents import to_json
 
 INFO, SELECT, START = "GET daemon", "POST selection", "POST traces"
 POLL, STOP, FILE, DELETE = "GET traces/1", "POST traces/1/stop", "GET traces/1/file", "DELETE traces/1"
+
+
+def certificate(folder, name):
+    """The files of a self-signed certificate and its key, for a name such as DNS:gpu1 or IP:127.0.0.1."""
+    bare = name.partition(":")[2]
+    cert, key = folder / f"{bare}.pem", folder / f"{bare}.key"
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={bare} -addext"
+    command = ["openssl", *request.split(), f"subjectAltName={name}", "-keyout", key, "-out", cert]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 class ScriptedDaemon(ThreadingHTTPServer):

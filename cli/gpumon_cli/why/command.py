@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpumon.draft import Draft
+from gpumon.errors import GpumonError
 from gpumon_cli.client import Client
 from gpumon_cli.destination import Destination
 from gpumon_cli.output import line_width, warn
@@ -44,8 +45,12 @@ def run_why_on_hosts(question: Question, hosts: HostList, outputs: Outputs) -> N
             question, hosts, Path(folder), drive=partial(record, quiet=False), tell=warn
         ) as joined,
     ):
-        if outputs.trace:
-            joined.save(outputs.trace, replace=question.replace)
+        try:
+            if outputs.trace:
+                joined.save(outputs.trace, replace=question.replace)
+        except GpumonError:  # a full disk must not cost the answer too
+            _answer(joined.trace, _TITLE, outputs._replace(trace=None))
+            raise
         _answer(joined.trace, outputs.trace.name if outputs.trace else _TITLE, outputs)
 
 

@@ -19,6 +19,7 @@ from gpumon_cli.client import NotADaemonError
 from gpumon_cli.client.kept import WRONG_PORT, KeptClient
 from gpumon_cli.client.transport import NoAnswerError
 from gpumon_cli.why.clocks import ClockProbe, now_ns
+from gpumon_exporters.text import printable
 
 LARGEST_TRACE_BYTES = 2**30
 SAMPLED_BYTES_PER_SECOND = 16 * 2**20  # several times what 16 ranks with their workers and counters take
@@ -78,7 +79,7 @@ class RemoteNode:
         """Why it gave nothing, with the cure."""
         if not (failure := self.failure):
             return None
-        return ": ".join(filter(None, (failure.reason[:LONGEST_REASON], failure.action)))
+        return printable(": ".join(filter(None, (failure.reason[:LONGEST_REASON], failure.action))))
 
     def give_up(self, failure: GpumonError) -> None:
         """Any thread may call this. The node's own thread goes on to remove its trace."""

@@ -18,10 +18,10 @@ from gpumon_cli.cluster.hosts import addresses
 from gpumon_cli.commands import why as command
 from gpumon_cli.why import hosts, remote
 from gpumon_cli.why.clocks import ClockProbe, estimate
-from tests.fakes.daemons import DELETE, FILE, INFO, POLL, SELECT, START, STOP, scripted
+from tests.fakes.daemons import DELETE, FILE, INFO, POLL, SELECT, START, STOP, certificate, scripted
 from tests.fakes.nodes import drip, flood, hang, reply
 from tests.fakes.ranks import SyntheticJob
-from tests.harness import GPUMON, eventually
+from tests.harness import GPUMON, eventually, fill_disk
 
 TOKEN = "admin-secret"
 SLOW = SyntheticJob(ranks=6, hosts=3, fault="loader", culprit=3, seconds=2, counters=False)
@@ -57,7 +57,8 @@ def start(traces, tmp_path):
 
 
 @pytest.fixture
-def flags(tmp_path):
+def flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that the command's own setting is undone
     (tmp_path / "token").write_text(TOKEN)
 
     def of(nodes, *more, timeout=30):
@@ -69,29 +70,13 @@ def flags(tmp_path):
 
 
 @pytest.fixture
-def ask(flags, capsys, monkeypatch):
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that the command's own setting is undone
-
+def ask(flags, capsys):
     def run(*arguments, **options):
         assert command.run(command.parser().parse(flags(*arguments, **options))) == 0
         run.printed = capsys.readouterr()
         return json.loads(run.printed.out)
 
     return run
-
-
-@pytest.fixture
-def certificate(program, tmp_path):
-    def make(name):
-        cert, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
-        request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -addext"
-        names = f"subjectAltName=DNS:{name}"
-        subprocess.run(
-            [program("openssl"), *request.split(), names, "-keyout", key, "-out", cert], check=True
-        )
-        return cert, key
-
-    return make
 
 
 @pytest.fixture
@@ -154,7 +139,7 @@ def test_each_bad_node_is_named_with_its_cure_and_hides_no_other(
         bad(SELECT, flood): "over 1 MiB",
         bad(selection=Selection((), doubt="its PIDs can't be seen")): "can't be seen: run `gpumon doctor`",
         bad(
-            START, refuse("429 Too Many Requests", "it is recording 4 traces: wait" + "!" * 9999)
+            START, refuse("429 Too Many Requests", "it is recording 4 traces: wait\x1b[2J\ud800" + "!" * 9999)
         ): "4 traces: wait",
     }
     # These say who they are, and so go by their own names.
@@ -170,7 +155,7 @@ def test_each_bad_node_is_named_with_its_cure_and_hides_no_other(
         zip((each.info["host"] for each in unfit), ("damaged", "check its clock", "no trace"), strict=True)
     )
     assert_explained(document, recorded | unrecorded | own)
-    assert max(map(len, errors(document).values())) < 600
+    assert all(len(each) < 600 and each.isprintable() for each in errors(document).values())
     assert (culprit(document), len(document["ranks"])) == (["straggler", [3], ["node001"]], 6)
     assert [node.requests[-1] for node in (*recorded, *unfit, *good)] == [DELETE] * 12
     assert unrelated.requests == [INFO, SELECT]
@@ -195,6 +180,19 @@ def test_a_node_that_hangs_or_drips_at_any_step_is_given_up(start, flags, monkey
             eventually(lambda node=node: DELETE in node.requests)
         elif START in node.faults and START in node.requests:
             assert node.bodies[START]["temporary"]
+
+
+def test_a_silent_node_hides_no_other(start, ask, monkeypatch):
+    silent = [start(stranger=True, faults={route: hang}) for route in (INFO, SELECT, STOP, FILE)]
+    brief, connect = {f"http://{node.address}" for node in silent}, hosts.KeptClient
+    monkeypatch.setattr(
+        hosts, "KeptClient", lambda url, *access: connect(url, *access[:2], 0.3 if url in brief else 30)
+    )
+    document = ask([*silent, *map(start, range(3))])
+    assert_explained(
+        document, dict.fromkeys(silent, "no answer in 0.3 s: check the node, or raise --timeout")
+    )
+    assert culprit(document) == ["straggler", [3], ["node001"]]
 
 
 def test_a_download_without_end_is_cut_off(start, ask, monkeypatch):
@@ -257,6 +255,13 @@ def test_finding_the_job_nowhere_says_what_there_is_and_who_was_silent(start, as
         ask([other, vacant_address])
 
 
+def test_a_full_disk_costs_the_file_and_not_the_answer(start, flags, small_disk, capsys):
+    fill_disk(small_disk)
+    with pytest.raises(UnavailableError, match="the disk is full"):
+        command.run(command.parser().parse(flags([start(0), start(1)], "-o", small_disk / "job.gpumon")))
+    assert (culprit(json.loads(capsys.readouterr().out))[1], os.listdir(small_disk)) == ([3], ["filler"])
+
+
 def test_ctrl_c_ends_the_window_and_a_second_abandons_the_downloads(start, flags, tmp_path):
     nodes, private = [start(0), start(1, faults={FILE: hang})], tmp_path / "private"
     private.mkdir()
@@ -278,9 +283,9 @@ def _ends(process):
 
 
 def test_the_token_goes_over_tls_only_to_a_listed_name_that_its_certificate_bears(
-    start, ask, certificate, names_on_loopback
+    start, ask, tmp_path, names_on_loopback
 ):
-    trusted, unknown = certificate("gpu1"), certificate("gpu3")
+    trusted, unknown = certificate(tmp_path, "DNS:gpu1"), certificate(tmp_path, "DNS:gpu3")
     sound, misnamed = start(1, certificate=trusted), start(0, certificate=trusted)
     untrusted, plain, unlisted = start(0, certificate=unknown), start(0), start(0)
     moved = f"307 Moved\r\nLocation: http://{unlisted.address}/api/v1/daemon"

@@ -47,7 +47,7 @@ def select(
     listed, members = search.find(selector)
     if only_uid is not None:
         members = [task for task in members if task.uid == only_uid]
-    unlisted = search.tree.unlisted_ranks(members, listed)
+    unlisted = search.tree.unlisted_ranks(members, listed, is_blind=search.is_blind)
     # A process on a GPU that the selector left out is no unlisted rank.
     unlisted = [pid for pid in unlisted if pid not in search.workers]
     pids = [*listed, *unlisted]
@@ -63,6 +63,9 @@ class _Search:
     def __init__(self, snapshot: Snapshot, paths: HostPaths) -> None:
         self._snapshot, self._paths = snapshot, paths
         self.workers = _workers(snapshot)
+        self.is_blind = snapshot.driver.state != "up" or any(
+            gpu.state != "up" or "processes" in gpu.absent for gpu in snapshot.gpus
+        )
         self.tree = ProcessTree.read(None if snapshot.demo else paths.procfs)
 
     def find(self, selector: Selector) -> tuple[list[int], list[HostTask]]:
@@ -88,10 +91,7 @@ class _Search:
             return "other users' jobs can't be read here, so an array's tasks can't be told"
         # A job's processes show in /proc whatever has become of their GPUs.
         is_elsewhere = (job or selector.pods) and not members and sees_host_pids(self._paths.procfs)
-        is_blind = snapshot.driver.state != "up" or any(
-            gpu.state != "up" or "processes" in gpu.absent for gpu in snapshot.gpus
-        )
-        return "not every GPU's processes can be listed" if is_blind and not is_elsewhere else None
+        return "not every GPU's processes can be listed" if self.is_blind and not is_elsewhere else None
 
     def _under(self, named: set[int]) -> tuple[list[int], list[HostTask]]:
         """A launcher stands for its ranks, which are then sampled as fully as if they were named."""

@@ -11,8 +11,6 @@ from gpumon.owners.cgroups import Placement, parse_cgroups
 from gpumon.owners.procfs import Procfs, read, read_start
 from gpumon.recording.targets.membership import Membership, read_membership
 
-_CUDA_MAPPINGS = ("/libcuda", "/dev/nvidia")  # the first also matches the runtime, libcudart
-
 
 class HostTask:
     """A living process. Its files are read when they are needed, since most processes are of no interest."""
@@ -45,8 +43,8 @@ class HostTask:
 
     @cached_property
     def has_cuda(self) -> bool:
-        mappings = self._read("maps")
-        return any(path in mappings for path in _CUDA_MAPPINGS)
+        """The driver's library, or the runtime's, which a framework loads long before it uses a GPU."""
+        return "/libcuda" in self._read("maps")
 
     def _read(self, name: str) -> str:
         try:
@@ -66,7 +64,7 @@ class ProcessTree(NamedTuple):
             with suppress(OSError, ValueError):  # it has ended
                 head, _, rest = read_start(f"{procfs}/{entry}/stat").rpartition(") ")
                 state, parent, _ = rest.split(" ", 2)
-                if state not in "ZX" and int(entry) != os.getpid():
+                if state not in "ZX":
                     name = head.partition("(")[2]
                     tasks[int(entry)] = HostTask(str(procfs), int(entry), name=name, parent=int(parent))
         return cls(tasks)
@@ -78,8 +76,13 @@ class ProcessTree(NamedTuple):
             seen.add(pid)
             yield pid
 
-    def unlisted_ranks(self, members: Iterable[HostTask], listed: Collection[int]) -> list[int]:
-        """Among a job's `members`, of which the driver has `listed` some, without launchers and workers."""
+    def unlisted_ranks(
+        self, members: Iterable[HostTask], listed: Collection[int], *, is_blind: bool
+    ) -> list[int]:
+        """Among a job's `members`, of which the driver has `listed` some, without launchers and workers.
+
+        Unless the driver `is_blind` to some GPU, a launch with none of the listed ones is some tool's.
+        """
         on_gpus = [self.tasks[pid] for pid in listed if pid in self.tasks]
         launchers = {ancestor for pid in listed for ancestor in self.ancestors(pid)}
         broods = {(task.parent, task.name) for task in on_gpus}
@@ -89,9 +92,11 @@ class ProcessTree(NamedTuple):
             if not (is_sibling or task.has_cuda):
                 return False
             own = task.membership
+            if os.getpid() in (task.pid, *own.holders):  # under srun, gpumon and its worker have a number too
+                return False
             peers = [each.membership.rank for each in on_gpus if each.membership.launch == own.launch]
             if own.rank is not None:
-                return own.rank not in peers
+                return own.rank not in peers and (bool(peers) or is_blind or not listed)
             # torch.multiprocessing gives its ranks no number from outside, and starts helpers beside them.
             return is_sibling and task.has_cuda and bool(own.launch and peers)
 

@@ -14,6 +14,8 @@ from gpumon.errors import InvalidInputError
 from gpumon.model import Driver, Process
 from gpumon.recording.service.selection import Selector, select
 from gpumon.recording.service.slurm_ids import SlurmJobId
+from gpumon.recording.targets import children
+from gpumon.recording.targets.target import read_target
 from tests.fakes.host import POD_UID, SLURM_SCOPE, FakeHost, gpu, snapshot
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -129,6 +131,8 @@ if role == "launcher":
         given = {} if spawns else {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "3", "MASTER_PORT": "1"}
         found |= start(f"rank {rank}", **given)
     found |= start("logger") if spawns else {}
+    if sys.argv[2] == "tool":
+        found |= start("tool", SLURM_STEP_ID="1", SLURM_PROCID="3", SLURM_NTASKS="4")
 elif role.startswith("rank"):
     found |= start(f"worker of {role}") | {f"fork of {role}": os.fork() or time.sleep(600)}
 print(json.dumps(found), flush=True)
@@ -163,6 +167,7 @@ def family(tmp_path):
             roles = {pid: role for role, pid in pids.items()}
             return sorted(roles[pid] for pid in select(selector, node, host.paths, only_uid=only_uid).pids)
 
+        ask.pids = pids
         return ask
 
     yield start
@@ -185,6 +190,21 @@ def test_a_living_rank_that_the_driver_does_not_list_is_taken_without_launcher_o
     assert (ask([0], job="7", only_uid=os.getuid()), ask([0], job="7", only_uid=os.getuid() + 1)) == (
         RANKS,
         ["rank 0"],
+    )
+
+
+def test_a_numbered_tool_beside_the_job_is_no_rank_while_every_gpu_is_listed(family):
+    ask = family("tool", f"{SLURM_SCOPE}/job_7/step_0/user/task_0")
+    assert ask([0, 1, 2], job="7") == RANKS
+
+
+def test_the_limit_on_children_leaves_every_rank_some(family, monkeypatch):
+    monkeypatch.setattr(children, "MOST_CHILDREN", 3)
+    pids, search = family("torchrun", "/").pids, children.Children(None)
+    search.search([read_target(pids[rank]) for rank in RANKS])
+    assert ([each.parent_pid for each in search.found], search.left_out) == (
+        [pids[rank] for rank in RANKS],
+        "there are over 3",
     )
 
 
