@@ -71,7 +71,8 @@ class Ranks:
         (folder / "libcuda.so.1").write_bytes(b"\0")
         (folder / "train.py").write_text(TRAINING)
         self.fates, self._told, self.processes, self._links = {}, None, [], []
-        world = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        # The name keeps these ranks apart from those of a test that runs at the same time.
+        world = {"WORLD_SIZE": str(count), "MASTER_ADDR": folder.name, "MASTER_PORT": "29500"}
         for rank in range(count):
             ours, theirs = socket.socketpair()
             with theirs:

@@ -1,5 +1,7 @@
 """What `gpumon why` asks of a daemon besides a trace: a job's processes, overtime and a trace's expiry."""
 
+import os
+
 import pytest
 
 from tests.exporters.api.callers import ALICE, BOB, READ_TOKEN, bearer, needs_root, open_folder, running
@@ -17,7 +19,7 @@ def driver(tmp_path):
 
 @needs_root
 def test_only_an_admin_or_its_own_user_learns_of_a_process_that_no_gpu_lists(driver, starved_job):  # noqa: F811
-    launch = {"WORLD_SIZE": "2", "MASTER_PORT": "1"}
+    launch = {"WORLD_SIZE": "2", "MASTER_PORT": str(os.getpid())}  # no other test's ranks have it
     listed = starved_job(user=ALICE, env=launch | {"RANK": "0"})
     unlisted = starved_job(user=ALICE, env=launch | {"RANK": "1"}, gpu=None)
     with open_folder() as folder:
