@@ -105,6 +105,22 @@ def test_a_rank_that_saves_is_told_so(recorded):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "culprit", "words"),
+    [
+        ("drawn/killed-3", 3, "died before the window"),
+        ("drawn/killed-meanwhile-0", 0, "died 875 ms into the window"),
+        ("drawn/killed-meanwhile-1", 1, "died 958 ms into the window"),
+        ("drawn/mismatch-0", 0, "where the others do not"),
+        ("drawn/stopped-2", 2, "is stopped"),
+    ],
+)
+def test_a_rank_that_died_was_stopped_or_went_astray_is_named_so(recorded, name, culprit, words):
+    advice = advise(recorded(name))
+    assert (advice.status, advice.findings[0].ranks) == ("hung", [culprit])
+    assert words in advice.verdict
+
+
 def test_a_rank_that_gave_up_waiting_for_a_dead_one_is_not_blamed(recorded):
     """Rank 0 ended with an error of NCCL's, 4.8 s into the window."""
     trace = recorded("killed-3")

@@ -8,7 +8,7 @@ from gpumon.analysis.ranks.answer import RankGroup, absent_group
 from gpumon.analysis.ranks.evidence import JobEvidence
 from gpumon.analysis.ranks.members import RankedJob
 from gpumon.analysis.ranks.stands import Stance
-from gpumon.analysis.ranks.standstill import is_blocked, still_ns
+from gpumon.analysis.ranks.standstill import is_blocked, sleeps, still_ns
 
 _TOGETHER_NS = 150_000_000  # an end is seen at the next look, and looks are 0.1 s apart
 _UNMEASURED_CLOCK_NS = 250_000_000
@@ -106,10 +106,11 @@ def is_held(evidence: JobEvidence, place: int) -> bool:
         return bool(still >= max(_LEAST_HELD_NS, 2 * earlier) or (not earlier and evidence.job.missing))
     if still < max(_LEAST_HELD_NS, 2 * earlier) or (not earlier and gpu and gpu.works):
         return False
+    if stand.stance is not Stance.PLAIN:
+        return is_blocked(evidence, place, stand)
+    # A GPU that ranks share may spin for the others, so there the rank's own thread must spin too.
     shared = evidence.gpus[place]
-    return is_blocked(evidence, place, stand) or bool(
-        stand.stance is Stance.PLAIN and shared and shared.spins
-    )
+    return bool(shared and shared.spins and (gpu or not sleeps(evidence, place)))
 
 
 def _ended_in_its_loop(evidence: JobEvidence, place: int) -> bool:

@@ -53,6 +53,11 @@ def is_blocked(evidence: JobEvidence, place: int, stand: Stand) -> bool:
     return stand.stance is Stance.LAUNCHING and bool(gpu and gpu.spins)
 
 
+def sleeps(evidence: JobEvidence, place: int) -> bool:
+    """Whether it is known to have no thread that spins, as one that waits for a GPU does."""
+    return (on_cpu := evidence.cpu_ratio(place)) is not None and on_cpu < _SPINNING_RATIO
+
+
 def standings(evidence: JobEvidence, dead: Container[int]) -> list[Standing]:
     found = [
         Standing("died", int(walk.stand[-1]) if walk else None)
@@ -122,9 +127,7 @@ def _unseen_waiters(evidence: JobEvidence, found: list[Standing]) -> list[int]:
         and evidence.stands.all[walk.stand[-1]].stance is Stance.PLAIN
         and (gpu := evidence.gpus[place])
         and gpu.spins
-        and not (
-            has_waiters and (on_cpu := evidence.cpu_ratio(place)) is not None and on_cpu < _SPINNING_RATIO
-        )
+        and not (has_waiters and sleeps(evidence, place))
     ]
     if any(
         each.state == "stuck" and (it := evidence.own_gpu(at)) and it.is_idle for at, each in enumerate(found)
