@@ -217,7 +217,7 @@ def _part(node: Node, wanted: Filter) -> Node | None:
         if (gpu.free or not wanted.free)
         and (wanted.model is None or _squeezed(wanted.model) in _squeezed(gpu.model or ""))
         and (wanted.user is None or wanted.user in (*gpu.users, *gpu.namespaces))
-        and (gpu.status != "ok" or gpu.symptoms or ailing or not wanted.unhealthy)
+        and (gpu.status != "ok" or ailing or not wanted.unhealthy)
     )
     if len(gpus) >= (wanted.free or 1) or (ailing and wanted == Filter(unhealthy=True)):
         return node._replace(gpus=gpus)

@@ -57,11 +57,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--model", metavar="TEXT", help="GPUs whose model has this in its name, such as h100")
     add("--user", metavar="NAME", help="GPUs that this user or Kubernetes namespace uses or was given")
-    add(
-        "--unhealthy",
-        action="store_true",
-        help="degraded, failed, stalled and slow GPUs, and nodes in trouble",
-    )
+    add("--unhealthy", action="store_true", help="degraded and failed GPUs, and nodes in trouble")
 
     add = parser.add_argument_group("connection").add_argument
     add(

@@ -19,6 +19,7 @@ from gpumon.analysis.rules.device import THROTTLING, throttling
 from gpumon.analysis.rules.host import UNEXPLAINED_IDLE
 from gpumon.analysis.rules.idle import GPU_GAPS
 from gpumon.analysis.rules.rule import Activity, Rule, time_by_frame
+from gpumon.analysis.sites import is_framework
 from gpumon.analysis.starvation.causes import Starvation
 from gpumon.analysis.starvation.lines import LineTime, line_times
 from gpumon.analysis.steps import steps_on
@@ -110,7 +111,7 @@ def _all_hits(trace: Trace, starvations: Sequence[Starvation]) -> list[RuleHit]:
         by_samples = list(sampled[device.id].hits()) if device.id in sampled else []
         if len(work := trace.work_on(device)):
             activity = Activity(trace, device, work)
-            found = _joined(list(_by_records(activity, rules)), by_samples, checked=rules)
+            found = _joined(trace, list(_by_records(activity, rules)), by_samples, checked=rules)
             rest = unexplained(activity, found, available) if "kernels" in available else None
             hits += [*found, *filter(None, [rest])]
         elif trace.is_sampled:
@@ -146,7 +147,7 @@ def _throttled(trace: Trace, device: Device) -> Iterator[RuleHit]:
 
 
 def _joined(
-    by_records: Sequence[RuleHit], by_samples: Sequence[RuleHit], *, checked: Sequence[Rule]
+    trace: Trace, by_records: Sequence[RuleHit], by_samples: Sequence[RuleHit], *, checked: Sequence[Rule]
 ) -> list[RuleHit]:
     """The records say whether a rule applies. Samples see the lines that launch nothing, as in a gap."""
     named = [hit for hit in by_samples if hit.located.location or hit.located.cure]
@@ -157,7 +158,8 @@ def _joined(
             hits += sampled
         elif sampled and hit.rule is not GPU_GAPS and not hit.located.location:
             line = max(sampled, key=lambda each: each.hit.saving_ns).located
-            hits.append(hit._replace(located=line._replace(sentence=None)))
+            is_own = not (line.frame and is_framework(trace.samples.frames[line.frame]))
+            hits.append(hit._replace(located=line._replace(sentence=None)) if is_own else hit)
         else:
             hits.append(hit)
     return hits

@@ -45,7 +45,8 @@ def test_a_stalled_and_a_slow_gpu_show_everywhere_and_the_stall_is_billed(serve,
     )
     assert "GPUs 1,2 are busy but stalled, for " in console
     assert "1188 MHz against 1980 MHz, under a limit of 300 W against 700 W" in console
-    cluster = shown("cluster", "--hosts", daemon.url, "--timeout", 30, "--unhealthy")
+    cluster = shown("cluster", "--hosts", daemon.url, "--timeout", 30)
+    assert "gpumon why" not in shown("cluster", "--hosts", daemon.url, "--timeout", 30, "--unhealthy")
     assert "2 stalled  1 slow" in cluster
     assert "2 GPUs busy but stalled. Run `gpumon why --job 7` there." in cluster
     assert "GPU 0: slower than its peers, at 60% of their clock, under a lower power" in cluster

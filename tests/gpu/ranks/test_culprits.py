@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import secrets
 import signal
 import subprocess
 import threading
@@ -136,3 +137,20 @@ def test_sound_jobs_get_no_culprit_and_other_ways_to_ask_name_it_too(folder, tmp
         "stopped": [2],
     }
     assert [name for name, report in answers.items() if report["status"] == "hung"] == ["stopped"]
+
+
+def test_a_daemon_gives_the_same_answers(serve, folder, tmp_path):
+    (token := tmp_path / "admin.token").write_text(secrets.token_hex())
+    token.chmod(0o600)
+    with closing(Ranks(tmp_path, timeout_seconds=15)) as ranks:
+        daemon = serve("--stacks", "--admin-token-file", token, env=os.environ).ready()
+        ranks.begin()
+        outcomes = []
+        for fault, culprit in ("backward", 3), ("stuck", 1):
+            ranks.plant(fault, culprit)
+            daemon.next_sample()
+            report, _ = ask(folder / f"hosts-{fault}.gpumon", "--hosts", daemon.url, "--token-file", token)
+            print(report["warnings"], report["hosts"], report["devices"][0]["load"])
+            outcomes.append(outcome(report, fault, culprit))
+        ranks.plant("none")
+    assert outcomes == ["named", "named"]
