@@ -12,7 +12,8 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 def reply(body, status="200 OK"):
-    content = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    """It says that it will hang up, or a client that keeps its connection would race with that."""
+    content = f"HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
     return lambda connection, ended: connection.sendall(content)
 
 
