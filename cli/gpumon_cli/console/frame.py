@@ -1,6 +1,5 @@
 """One whole frame of the console."""
 
-import textwrap
 import time
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ from gpumon_cli.console.cells import STATUS_STYLES, SYMPTOM_STYLE, SYMPTOM_WORDS
 from gpumon_cli.console.gpus import COLUMNS, gpu_rows
 from gpumon_cli.console.layout import table
 from gpumon_cli.console.processes import Describe, process_table
-from gpumon_exporters.text import printable
+from gpumon_exporters.text import printable, wrapped
 
 
 def frame(
@@ -33,7 +32,7 @@ def frame(
 
 
 def notice(message: str, style: str, width: int) -> list[Text]:
-    return [Text(line, style) for line in textwrap.wrap(printable(message), width, subsequent_indent="  ")]
+    return [Text(line, style) for line in wrapped(message, width, indent="  ")]
 
 
 def stamp(timestamp: float) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from gpumon.model import Driver, Gpu, MigInstance, Process, Snapshot
-from gpumon_cli.console.frame import frame
+from gpumon_cli.console.frame import frame, notice
 
 MIB = 2**20
 READINGS = {
@@ -56,3 +56,11 @@ def test_hostile_names_stay_text_within_the_width(width):
     for line in frame(snapshot, width):
         assert line.plain.isprintable()
         assert line.cell_len <= width
+
+
+def test_a_command_in_a_note_can_be_pasted_from_one_line_whenever_it_fits():
+    command = "`gpumon why --pod ml/llama-70b-pretrain-worker-12`."
+    for width in range(20, 121):
+        shown = [line.plain for line in notice(f"GPUs 1,2 are busy but stalled. Run {command}", "", width)]
+        assert max(map(len, shown)) <= width and all(map(str.isprintable, shown))
+        assert any(command in line for line in shown) == (width >= len(command) + 2)

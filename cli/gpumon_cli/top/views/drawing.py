@@ -1,6 +1,5 @@
 """Bars, graphs and rules, and text that answers to a click."""
 
-import textwrap
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import repeat
@@ -9,6 +8,7 @@ from rich.style import Style
 from rich.text import Text
 
 from gpumon_cli.top.history import Samples
+from gpumon_exporters.text import wrapped
 
 ACCENT = "cyan"
 SELECTED = "reverse cyan"
@@ -44,7 +44,7 @@ def paragraph(words: str, width: int, style: str = "", label: str = "") -> list[
     """The words, wrapped beside their label."""
     return [
         Text.assemble((" " * len(label) if place else label, "dim"), (part, style))
-        for place, part in enumerate(textwrap.wrap(words, max(10, width - len(label))))
+        for place, part in enumerate(wrapped(words, max(10, width - len(label))))
     ]
 
 
