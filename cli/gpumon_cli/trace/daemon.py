@@ -7,6 +7,7 @@ from contextlib import suppress
 from gpumon.draft import Draft
 from gpumon.errors import GpumonError, UnavailableError
 from gpumon.recording.options import Options
+from gpumon.recording.service.model import TEMPORARY_SECONDS
 from gpumon.recording.session import Progress, TraceRun
 from gpumon.traces.sink import Traced
 from gpumon_cli.client import Client
@@ -22,14 +23,16 @@ class DaemonTrace(TraceRun):
         options: Options,
         draft: Draft,
         on_left_out: Callable[[str], None] | None = None,
+        *,
+        temporary: bool = False,
     ) -> None:
         self._client, self._pids, self._options, self._draft = client, pids, options, draft
-        self._on_left_out = on_left_out
+        self._on_left_out, self._temporary = on_left_out, temporary
         self._stopping = False
 
     def start(self) -> None:
         self._stored = self._client.start_trace(
-            self._pids, self._options, skip_refused=bool(self._on_left_out)
+            self._pids, self._options, skip_refused=bool(self._on_left_out), temporary=self._temporary
         )
         if self._on_left_out:
             for refusal in self._stored.left_out:
@@ -73,10 +76,11 @@ class DaemonTrace(TraceRun):
             self._draft.keep()
         except GpumonError as error:
             route = f"/api/v1/traces/{self._stored.id}/file"
-            raise UnavailableError(f"{error}; the daemon keeps the trace at {route}") from None
+            how_long = f" for {TEMPORARY_SECONDS // 60} minutes" if self._temporary else ""
+            raise UnavailableError(f"{error}; the daemon keeps the trace{how_long} at {route}") from None
         self._delete()
         return self.progress()
 
     def _delete(self) -> None:
-        with suppress(GpumonError):  # it expires by itself
+        with suppress(GpumonError):  # the caller has its trace, or a failure that matters more
             self._client.delete_trace(self._stored.id)

@@ -24,6 +24,7 @@ class TracePlan(NamedTuple):
     pids: Sequence[int] = ()
     command: Sequence[str] = ()
     replace: bool = False
+    temporary: bool = False  # whether a daemon deletes its copy by itself, if it is never fetched
 
     def stage(self, state: TraceState) -> str:
         """The word for a state, which speaks of attaching only if this trace does."""
@@ -57,4 +58,4 @@ def prepare(
         return
     # The draft comes first, so that nothing is traced for a file that can't be made.
     with Draft(plan.path, replace=plan.replace, companions=COMPANIONS) as draft:
-        yield DaemonTrace(client, plan.pids, plan.options, draft, on_left_out)
+        yield DaemonTrace(client, plan.pids, plan.options, draft, on_left_out, temporary=plan.temporary)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpumon.clock import boot_id
-from gpumon.errors import GpumonError
+from gpumon.errors import GpumonError, NotFoundError, UnavailableError
 from gpumon.model import Snapshot
 from gpumon.visibility import own_visibility
 from gpumon_cli.client import Client
@@ -22,7 +22,13 @@ class AnsweringDaemon(NamedTuple):
 
     @classmethod
     def of(cls, client: Client) -> "AnsweringDaemon":
-        info, snapshot = client.info(), client.snapshot()
+        snapshot = client.snapshot()
+        try:
+            info = client.info()
+        except NotFoundError:
+            raise UnavailableError(
+                "its gpumon is too old for this", "upgrade it", subject=client.url
+            ) from None
         # Every machine gives its first PID namespace the same number.
         is_here = (
             not snapshot.demo

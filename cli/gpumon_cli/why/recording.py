@@ -49,7 +49,7 @@ class Question(NamedTuple):
         kinds = READING_KINDS if self.counters else READING_KINDS - {COUNTERS.word}
         options = Options(self.seconds, kinds | DEFAULT_KINDS if self.kernels else kinds)
         options.require_fit_for_running_process()
-        return TracePlan(options, path, replace=self.replace)
+        return TracePlan(options, path, replace=self.replace, temporary=True)
 
 
 def record_question(

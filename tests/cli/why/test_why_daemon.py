@@ -1,6 +1,7 @@
 """`gpumon why` through a daemon that runs with --stacks, and that daemon's rules."""
 
 import re
+import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -22,7 +23,7 @@ from tests.fakes.starved import (
     document_of,
     list_on_gpu,
 )
-from tests.harness import GPUMON, eventually
+from tests.harness import GPUMON, eventually, gpumon_after
 
 pytestmark = [
     needs_root,
@@ -101,6 +102,28 @@ def test_a_daemon_that_refuses_leaves_an_unasked_user_what_can_be_had(
     assert document_of(done)["devices"] and re.search("without the daemon.*CAP_SYS_PTRACE", done.stderr)
     refused = why("-p", private.pid, **alice)
     assert (refused.returncode, refused.stderr.count("\n"), "opted out" in refused.stderr) == (4, 1, True)
+
+
+def test_a_command_that_is_killed_leaves_no_trace_with_the_daemon(spawn, start_daemon):
+    brief = gpumon_after("from gpumon.recording.service import tracer\ntracer.TEMPORARY_SECONDS = 0.1")
+    daemon = start_daemon("--stacks", command=brief)
+    flags = ["-p", str(spawn().pid), "-d", "200", "--no-counters", "--url", f"unix:{daemon.socket}"]
+    with subprocess.Popen([*GPUMON, "why", *flags], env={"TMPDIR": str(daemon.folder)}) as asking:
+        try:
+            (trace,) = eventually(lambda: daemon.admin.get("/traces").json())
+        finally:
+            asking.kill()
+    daemon.admin.post(f"/traces/{trace['id']}/stop")
+    eventually(lambda: daemon.admin.get("/traces").json() == [])
+
+
+def test_a_daemon_from_before_the_command_is_called_too_old(why, start_daemon):
+    older = gpumon_after(
+        "from fastapi import APIRouter\nfrom gpumon_exporters.api.routes import daemon\n"
+        "daemon.daemon_router = lambda *_: APIRouter()"
+    )
+    refused = why("--job", 7, "--url", start_daemon(command=older).url)
+    assert (refused.returncode, "too old for this: upgrade it" in refused.stderr) == (3, True), refused.stderr
 
 
 def test_stacks_are_their_users_alone_and_never_reach_metrics_or_history(starved_job, start_daemon):
