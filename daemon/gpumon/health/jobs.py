@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from gpumon.model import Gpu, Process
-from gpumon.owners.holders import is_mps_server
+from gpumon.owners.holders import is_computing
 
 STARTED_TOGETHER_SECONDS = 60.0
 
@@ -35,7 +35,7 @@ def jobs_of(gpus: Iterable[Gpu]) -> Iterator[NodeJob]:
     """
     members: dict[Hashable, list[tuple[Process, Gpu]]] = defaultdict(list)
     for gpu in gpus:
-        if process := max(filter(_computes, gpu.processes), key=_work, default=None):
+        if process := max(filter(is_computing, gpu.processes), key=_work, default=None):
             if process.slurm_job or process.pod:
                 members[process.slurm_job or (process.namespace, process.pod)].append((process, gpu))
             else:
@@ -50,10 +50,6 @@ def jobs_of(gpus: Iterable[Gpu]) -> Iterator[NodeJob]:
             job.gpus.append(gpu)
             last = _start(process)
         yield job
-
-
-def _computes(process: Process) -> bool:
-    return process.name is not None and process.kinds != ("graphics",) and not is_mps_server(process.name)
 
 
 def _work(process: Process) -> tuple[float, int]:

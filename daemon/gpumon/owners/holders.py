@@ -58,6 +58,11 @@ def is_mps_server(name: str | None) -> bool:
     return name is not None and name.startswith(_MPS_SERVER)
 
 
+def is_computing(process: Process) -> bool:
+    """Whether it computes for a job. An unresolved PID may be another namespace's, and so another process."""
+    return process.name is not None and process.kinds != ("graphics",) and not is_mps_server(process.name)
+
+
 def _holders(processes: Sequence[Process]) -> list[Process]:
     """Leaves out an idle desktop, and an MPS server that only carries its clients' work."""
     has_clients = any("mps" in process.kinds for process in processes)

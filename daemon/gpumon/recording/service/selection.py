@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Annotated, NamedTuple
 
 from gpumon.model import Process, Snapshot
-from gpumon.owners.holders import is_mps_server
+from gpumon.owners.holders import is_computing
 from gpumon.owners.host import sees_host_pids
 from gpumon.owners.names import HostPaths, pod_named
 from gpumon.recording.service.slurm_ids import SlurmJobId
@@ -111,8 +111,10 @@ class _Search:
         owners = {task.uid for name in itself for task in self._jobs[name] if task.uid}
         chosen = set() if wanted.names_part else set(itself)
         for name, tasks in self._jobs.items():
-            # Anybody can claim to be part of a job, but all its parts have one user.
-            if name not in chosen and (task := _speaker(tasks)) and (not owners or task.uid in owners):
+            # Anybody can claim to be part of a job, but all its parts have one user. Others' environments are
+            # left unread, since that takes a process's memory lock, which a stuck one may hold for good.
+            own = (task for task in tasks if not owners or task.uid in owners)
+            if name not in chosen and (task := _speaker(own)):
                 chosen |= {name} if wanted.includes(numbers[name], task.environment) else set()
         members = [task for name in chosen for task in self._jobs[name] if wanted.includes_step(task.cgroups)]
         pids = {task.pid for task in members}
@@ -172,12 +174,7 @@ def _speaker(tasks: Iterable[HostTask]) -> HostTask | None:
 
 
 def _workers(snapshot: Snapshot) -> dict[int, Process]:
-    """An unresolved PID may be another namespace's number, and so another process here."""
-    return {
-        each.pid: each
-        for each in snapshot.processes
-        if each.name is not None and set(each.kinds) != {"graphics"} and not is_mps_server(each.name)
-    }
+    return {each.pid: each for each in snapshot.processes if is_computing(each)}
 
 
 def _pod_of(process: Process) -> str | None:

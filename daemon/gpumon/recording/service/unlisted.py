@@ -8,20 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpumon.owners.cgroups import Placement, parse_cgroups
-from gpumon.owners.procfs import Procfs, read, read_start
-from gpumon.recording.targets.membership import Membership, read_membership
+from gpumon.owners.procfs import Procfs
+from gpumon.recording.targets.membership import Membership, ProcessFiles, read_membership
 
 
-class HostTask:
-    """A living process. Its files are read when they are needed, since most processes are of no interest."""
-
-    def __init__(self, procfs: str, pid: int, *, name: str, parent: int) -> None:
-        self._procfs, self.pid, self.name, self.parent = procfs, pid, name, parent
-        self.is_closed = False  # whether a file of it was forbidden
+class HostTask(ProcessFiles):
+    """Its files are read when they are needed, since most processes are of no interest."""
 
     @cached_property
     def cgroups(self) -> str:
-        return self._read("cgroup")
+        return self.read("cgroup")
 
     @cached_property
     def placement(self) -> Placement:
@@ -30,44 +26,28 @@ class HostTask:
     @cached_property
     def uid(self) -> int | None:
         with suppress(OSError):
-            return Procfs(self._procfs).uid(self.pid)
+            return Procfs(self.procfs).uid(self.pid)
         return None
 
     @cached_property
-    def environment(self) -> dict[str, str]:
-        return dict(entry.partition("=")[::2] for entry in self._read("environ").split("\0"))
-
-    @cached_property
     def membership(self) -> Membership:
-        return read_membership(self.pid, self.placement)
+        return read_membership(self.pid, self.placement, self.procfs)
 
     @cached_property
     def has_cuda(self) -> bool:
         """The driver's library, or the runtime's, which a framework loads long before it uses a GPU."""
-        return "/libcuda" in self._read("maps")
-
-    def _read(self, name: str) -> str:
-        try:
-            return read(f"{self._procfs}/{self.pid}/{name}")
-        except OSError as error:
-            self.is_closed |= isinstance(error, PermissionError)
-            return ""
+        return "/libcuda" in self.read("maps")
 
 
 class ProcessTree(NamedTuple):
-    tasks: Mapping[int, HostTask]
+    tasks: Mapping[int, HostTask]  # the living ones
 
     @classmethod
     def read(cls, procfs: str | None) -> "ProcessTree":
-        tasks = {}
-        for entry in filter(str.isdecimal, os.listdir(procfs) if procfs and sys.platform == "linux" else ()):
-            with suppress(OSError, ValueError):  # it has ended
-                head, _, rest = read_start(f"{procfs}/{entry}/stat").rpartition(") ")
-                state, parent, _ = rest.split(" ", 2)
-                if state not in "ZX":
-                    name = head.partition("(")[2]
-                    tasks[int(entry)] = HostTask(str(procfs), int(entry), name=name, parent=int(parent))
-        return cls(tasks)
+        if not procfs or sys.platform != "linux":
+            return cls({})
+        tasks = (HostTask(int(entry), procfs) for entry in os.listdir(procfs) if entry.isdecimal())
+        return cls({task.pid: task for task in tasks if task.is_alive})
 
     def ancestors(self, pid: int) -> Iterator[int]:
         """The table was not read in one instant, so a PID that was used again may have made a loop in it."""

@@ -6,10 +6,10 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from gpumon.owners.cgroups import SHORT_ID, Placement
+from gpumon.owners.procfs import read
 from gpumon.recording.targets.launchers import RankClaim, claim_of, launch_of, pod_name
 
 _MOST_ANCESTORS = 16
@@ -28,21 +28,25 @@ class Membership(NamedTuple):
     local_ranks: int | None = None  # of its launch that live on this host, where they were counted
 
 
-class _ProcessFiles:
+class ProcessFiles:
     """A file that is gone or closed to us reads as empty, since a rank is only a label."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, procfs: str = "/proc") -> None:
+        self.pid, self.procfs = pid, procfs
+        self.is_closed = False  # whether a file of it was forbidden
         head, _, rest = self.read("stat").rpartition(") ")
         fields = rest.split()
         self.name = head.partition("(")[2]
+        self.is_alive = len(fields) > 6 and fields[0] not in "ZX"
         self.parent = int(fields[1]) if len(fields) > 6 else 0
         self.is_fork = len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
     def read(self, name: str) -> str:
-        with suppress(OSError):
-            return Path(f"/proc/{self.pid}/{name}").read_bytes().decode(errors="replace")
-        return ""
+        try:
+            return read(f"{self.procfs}/{self.pid}/{name}")
+        except OSError as error:
+            self.is_closed |= isinstance(error, PermissionError)
+            return ""
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -56,7 +60,7 @@ class _ProcessFiles:
     @cached_property
     def program(self) -> str | None:
         with suppress(OSError):
-            return os.readlink(f"/proc/{self.pid}/exe")
+            return os.readlink(f"{self.procfs}/{self.pid}/exe")
         return None
 
     @property
@@ -71,29 +75,29 @@ class _ProcessFiles:
     @property
     def has_context(self) -> bool:
         with suppress(OSError):
-            threads = os.listdir(f"/proc/{self.pid}/task")
+            threads = os.listdir(f"{self.procfs}/{self.pid}/task")
             return any(self.read(f"task/{thread}/comm").strip() == _CONTEXT_THREAD for thread in threads)
         return False
 
-    def ancestors(self) -> Iterator["_ProcessFiles"]:
+    def ancestors(self) -> Iterator["ProcessFiles"]:
         process = self
         for _ in range(_MOST_ANCESTORS):
             if process.parent:
-                yield (process := _ProcessFiles(process.parent))
+                yield (process := ProcessFiles(process.parent, self.procfs))
 
 
 def has_claim(pid: int) -> bool:
-    return _ProcessFiles(pid).claim is not None
+    return ProcessFiles(pid).claim is not None
 
 
-def read_membership(pid: int, placement: Placement) -> Membership:
-    process = _ProcessFiles(pid)
+def read_membership(pid: int, placement: Placement, procfs: str = "/proc") -> Membership:
+    process = ProcessFiles(pid, procfs)
     if process.name in _NEVER_RANKS or _SHELL.fullmatch(os.path.basename(process.program or "")):
         return Membership()
     ancestors = list(process.ancestors())
     parent = ancestors[0] if ancestors and process.program == ancestors[0].program else None
 
-    def launch(source: _ProcessFiles, starter: int) -> str:
+    def launch(source: ProcessFiles, starter: int) -> str:
         environment, container = source.environment, (placement.container_id or "")[:SHORT_ID]
         place = (placement.pod_uid and (pod_name(environment) or placement.pod_uid)) or container
         place = place or socket.gethostname()
@@ -123,7 +127,7 @@ def read_membership(pid: int, placement: Placement) -> Membership:
     return Membership(claim.rank, claim.world_size, launch(process, starter), tuple(holders))
 
 
-def _is_started_by_script(process: _ProcessFiles, parent: _ProcessFiles) -> bool:
+def _is_started_by_script(process: ProcessFiles, parent: ProcessFiles) -> bool:
     """As by torch.multiprocessing.spawn or by Lightning, which give a rank its number only once it runs."""
     if process.is_retitled:
         return True

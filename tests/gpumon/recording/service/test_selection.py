@@ -74,6 +74,17 @@ def test_a_job_is_named_as_squeue_and_scancel_name_it(typed, names, tmp_path):
     assert [list(TASKS)[pid - FIRST_PID] for pid in pids] == names
 
 
+@pytest.mark.timeout(60)
+def test_another_users_stuck_process_does_not_hold_up_the_search_for_a_job(tmp_path):
+    host, stuck = FakeHost(tmp_path), FIRST_PID + 1
+    host.job_process(FIRST_PID, 7, "0")
+    host.job_process(stuck, 8, "1", uid=1001)
+    (environment := host.root / f"proc/{stuck}/environ").unlink()
+    os.mkfifo(environment)  # reading it never ends
+    node = snapshot(gpu(Process(FIRST_PID, 0, name="python", slurm_job="7")))
+    assert select(Selector(job="7"), node, host.paths).pids == (FIRST_PID,)
+
+
 def test_any_text_is_a_job_id_or_a_clear_error():
     draw, parsed = random.Random(18), 0
     pieces = ["7", "10", "_", "+", ".", "[", "]", "-", ",", "%", "*", "batch", "٣", " ", SLUID]
@@ -157,8 +168,9 @@ def family(tmp_path):
         host.write(f"var/log/pods/ml_trainer_{POD_UID}/main/0.log")
         for pid in pids.values():
             host.write(f"proc/{pid}/cgroup", f"0::{cgroup}\n")
-            for name in ("stat", "status", "environ", "maps"):
+            for name in ("stat", "status", "environ", "maps", "cmdline", "task"):
                 (host.root / f"proc/{pid}/{name}").symlink_to(f"/proc/{pid}/{name}")
+            (host.root / f"proc/{pid}/exe").symlink_to(os.readlink(f"/proc/{pid}/exe"))
 
         def ask(listed, *, named=(), only_uid=None, **selector):
             facts = {"name": "python", "slurm_job": "7", "namespace": "ml", "pod": "trainer"}
