@@ -217,7 +217,7 @@ def test_a_rank_that_waits_least_is_not_named_on_weak_evidence(tmp_path, slow, p
 
 def test_short_visits_that_samples_missed_do_not_make_the_ranks_work_differ(tmp_path):
     peer = Rank([part for line in range(50, 55) for part in ((40, at(line)), (560, ITEM))])
-    assert named(record(tmp_path, peer, Rank([(400, PLAIN), (200, ITEM)]))) == ([1], 10)
+    assert named(record(tmp_path, peer, Rank([(400, PLAIN), (1, LAUNCH), (199, ITEM)]))) == ([1], 10)
 
 
 def test_the_profile_of_one_rank_needs_no_others_to_be_judged(tmp_path):
@@ -328,3 +328,23 @@ def test_the_answer_for_many_ranks_fits_one_screen_and_users_text_cannot_steer_i
 )
 def test_a_list_of_ranks_stays_short(numbers, text):
     assert number_list(numbers) == text
+
+
+def _sweep(folder, *, memory, **identity):
+    """Its first run loads for half of the time. `memory` is how active that run's GPU is."""
+    forward = at(20, LAUNCH[-1])
+    first = [(50, at(5, (f"{TORCH}/utils/data/dataloader.py", "__next__", 1))), (20, forward), (30, ITEM)]
+    gpu = {"utilization_ratio": 0.5, "memory_utilization_ratio": memory}
+    others = [Rank([(20, forward), (180, ITEM)], WORKING, identity=identity)] * 3
+    return record(folder, Rank(first, gpu, identity=identity), *others)
+
+
+def test_tasks_that_show_no_communication_are_blamed_only_if_the_others_gpus_wait(tmp_path):
+    trace = _sweep(tmp_path, memory=0.25)
+    assert named(trace) is None and "separate runs" in advise(trace).verdict
+    assert named(_sweep(tmp_path, memory=0.5)) == ([0], 5)
+
+
+def test_siblings_with_no_numbers_that_show_no_communication_are_no_ranks(tmp_path):
+    advice = advise(_sweep(tmp_path, memory=0.5, rank=None, world_size=None))
+    assert advice.ranks == [] and "rank" not in advice.verdict and advice.findings[0].rule == "gpu-gaps"

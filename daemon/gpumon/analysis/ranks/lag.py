@@ -10,6 +10,7 @@ import numpy as np
 from gpumon.analysis.intervals import Spans
 from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
+from gpumon.analysis.ranks.gpus import GpuUse
 from gpumon.analysis.ranks.stands import Stance
 from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
 from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
@@ -38,6 +39,7 @@ class Doubt(Enum):
     PIPELINE = "as the heaviest stage of a pipeline does. Stages differ by design, so no rank is blamed"
     OTHER_WORK = "but the ranks do different work, so they can't be compared"
     INDEPENDENT = "but the others keep their own pace, and do not wait for that"
+    UNRELATED = "but nothing shows that they communicate. They may be separate runs, as in a sweep"
     MORE_WORK = (
         "and has more work on its GPU, as with uneven data or stages. Whether that is a fault is unknown: "
         "`gpumon why --kernels` compares the work"
@@ -243,7 +245,24 @@ def _doubt_of_stacks(
     # A rank that waits for another waits longer each time. One that is merely faster waits more often.
     there = place == ((theirs - own) * ~works).argmax()
     its, their = (_typical_length(walk.at(there)) for walk in walks if walk)
-    return None if their >= its * (1 + lag.ratio / 2) else Doubt.INDEPENDENT
+    if their < its * (1 + lag.ratio / 2):
+        return Doubt.INDEPENDENT
+    return None if evidence.communicates or _gpus_show_waiting(evidence, lag) else Doubt.UNRELATED
+
+
+def _gpus_show_waiting(evidence: JobEvidence, lag: Lag) -> bool:
+    """A host that waits may only wait for its own GPU, which is then at work."""
+    if counted := evidence.by_counters(lag.peers[0]):
+        return 1 - counted.work_ratio >= lag.ratio / 3
+    own, theirs = evidence.own_gpu(lag.slow[0]), evidence.own_gpu(lag.peers[0])
+    return bool(own and theirs and is_idler(evidence, lag) and _gets_more_done(theirs, than=own) is False)
+
+
+def _gets_more_done(gpu: GpuUse, *, than: GpuUse) -> bool | None:
+    """Whether the time for which it is busier is work. None is unknown."""
+    if gpu.effort is None or not than.effort or not than.busy_ratio:
+        return None
+    return gpu.effort / than.effort - 1 > (gpu.busy_ratio / than.busy_ratio - 1) / 2
 
 
 def _typical_length(spans: Spans) -> float:
@@ -262,11 +281,9 @@ def _by_idleness(evidence: JobEvidence) -> Lag | None:
         return lag._replace(doubt=Doubt.RARE)
     if _may_be_a_stage(evidence, lag.slow):
         return lag._replace(doubt=Doubt.PIPELINE)
-    if not own.effort or theirs.effort is None:
+    if (is_work := _gets_more_done(theirs, than=own)) is None:
         return None
-    if theirs.effort / own.effort - 1 > (theirs.busy_ratio / own.busy_ratio - 1) / 2:
-        return lag._replace(doubt=Doubt.INDEPENDENT)
-    return lag
+    return lag._replace(doubt=Doubt.INDEPENDENT) if is_work else lag
 
 
 def _by_clocks(evidence: JobEvidence) -> Lag | None:

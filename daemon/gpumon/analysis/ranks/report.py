@@ -73,7 +73,9 @@ def job_reports(trace: Trace) -> list[JobReport]:
     if not (jobs := ranked_jobs(trace)):
         return []
     stands = Stands(trace)
-    reports = [_report(JobEvidence(trace, job, stands)) for job in jobs]
+    found = (JobEvidence(trace, job, stands) for job in jobs)
+    # Processes that only have one parent may as well be the runs of a sweep.
+    reports = [_report(each) for each in found if each.job.ranks[0].number is not None or each.communicates]
     return sorted(reports, key=lambda each: -each.answer.outcome)
 
 
@@ -155,14 +157,20 @@ def _comparable_work(evidence: JobEvidence, stretches: Sequence[RankStretches | 
     return np.array([gpu.busy_ratio for gpu in gpus]) if len(gpus) == len(everyone) else None
 
 
+def _needs_no_peers(evidence: JobEvidence) -> bool:
+    """A lone rank's kernels show all of its waiting, and a task of `srun` may have nobody to wait for."""
+    counted = evidence.by_counters(0)
+    never_waits = counted is not None and counted.work_ratio > 1 - LEAST_LAG_RATIO
+    return bool(len(evidence.kernels_of(0))) or (never_waits and not evidence.communicates)
+
+
 def _remarks(evidence: JobEvidence, answer: RankAnswer) -> Iterator[str]:
     """What else keeps the job from being called healthy."""
     job, trace = evidence.job, evidence.trace
     if trace.absent_hosts:
         hosts = [each.name for each in trace.absent_hosts]
         yield f"Nothing came from {host_list(hosts)}."
-    # A rank's own kernels show all of its waiting, so its profile needs no others to be healthy.
-    is_whole = answer.outcome is Outcome.EVEN and len(job.ranks) == 1 and len(evidence.kernels_of(0))
+    is_whole = answer.outcome is Outcome.EVEN and len(job.ranks) == 1 and _needs_no_peers(evidence)
     if not is_whole and (missing := _unaccounted(evidence, answer)):
         names, was = capitalised(numbered("rank", missing)), verb(missing, "was", "were")
         is_named = answer.finding and (answer.finding.ranks or answer.finding.pids)
