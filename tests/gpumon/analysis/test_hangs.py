@@ -274,3 +274,11 @@ def test_any_job_gets_an_answer_that_every_format_can_show(tmp_path):
         assert all(0 <= each.max_saving_ratio <= 1 for each in advice.findings)
         statuses.add(advice.status)
     assert {"hung", "improvable", "unknown"} <= statuses
+
+
+def test_a_first_rank_that_is_busy_at_one_line_while_a_barrier_holds_the_others_is_not_stuck(tmp_path):
+    held = Rank(BARRIER, SPINNING)
+    trace = record(tmp_path, Rank(PLAIN, IDLE, cpu=0.2), held, held)
+    assert named(trace) is None and "rank 0 was at work at train.py:10" in advise(trace).verdict
+    assert named(record(tmp_path, Rank(PLAIN, IDLE, cpu=0), held, held)) == ([0], 10)
+    assert named(record(tmp_path, held, Rank(PLAIN, IDLE), held)) == ([1], 10)

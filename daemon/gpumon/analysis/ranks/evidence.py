@@ -154,12 +154,12 @@ class JobEvidence:
         waits: Mask = self.stands.column("stance") == Stance.WAITING
         return waits
 
-    def cpu_ratio(self, place: int) -> float | None:
+    def cpu_ratio(self, place: int, *, with_helpers: bool = False) -> float | None:
         """For how much of the time its busiest thread wanted a core. One that waits for a GPU spins."""
         if "host" not in self.trace.recorded:
             return None
-        process = self.job.ranks[place].process
-        rows = self.trace.samples[THREADS].where("process", process.id)
+        process, helpers = self.job.ranks[place].process, self.job.ranks[place].helpers * with_helpers
+        rows = self.trace.samples[THREADS].where("process", process.id, *(each.id for each in helpers))
         if not len(rows):
             return 0.0
         _, threads = np.unique(rows["thread"], return_inverse=True)

@@ -113,6 +113,10 @@ class Stand(NamedTuple):
         return any(_BROADCAST_NAME.match(plain_name(each)) for each in self.site.stack)
 
     @property
+    def in_barrier(self) -> bool:
+        return self.in_collective and any("barrier" in _call_name(each).lower() for each in self.site.stack)
+
+    @property
     def shows_peers(self) -> bool:
         return self.in_collective or any(_COMMUNICATES.search(each.file) for each in self.site.stack)
 

@@ -67,7 +67,23 @@ def standings(evidence: JobEvidence, dead: Container[int]) -> list[Standing]:
     ]
     for place in _unseen_waiters(evidence, found):
         found[place] = found[place]._replace(state="waiting")
+    for place in _preparing(evidence, found):
+        found[place] = found[place]._replace(state="working")
     return found
+
+
+def _preparing(evidence: JobEvidence, found: list[Standing]) -> list[int]:
+    """A node's first rank often fetches or prepares data, at one line, while a barrier holds the others."""
+    stands = {each.stand for each in found if each.state == "waiting"}
+    if not stands or not all(at is not None and evidence.stands.all[at].in_barrier for at in stands):
+        return []
+    firsts = {rank.process.host: place for place, rank in reversed(list(enumerate(evidence.job.ranks)))}
+    return [
+        place
+        for place in firsts.values()
+        if found[place].state == "stuck"
+        and (evidence.cpu_ratio(place, with_helpers=True) or 0) >= _ASLEEP_RATIO
+    ]
 
 
 def _standing(evidence: JobEvidence, place: int) -> Standing:
