@@ -1,6 +1,7 @@
 """Jobs that hang, and those that only stand still."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -282,3 +283,30 @@ def test_a_first_rank_that_is_busy_at_one_line_while_a_barrier_holds_the_others_
     assert named(trace) is None and "rank 0 was at work at train.py:10" in advise(trace).verdict
     assert named(record(tmp_path, Rank(PLAIN, IDLE, cpu=0), held, held)) == ([0], 10)
     assert named(record(tmp_path, held, Rank(PLAIN, IDLE), held)) == ([1], 10)
+
+
+def test_ranks_that_are_stopped_are_named_though_none_waits(tmp_path):
+    stopped, sound = Rank(ITEM, IDLE, cpu=0, is_stopped=True), Rank(SOUND, WORKING)
+    for ranks, words in ([stopped] * 3, "Ranks 0-2"), ([sound, stopped, sound], "Rank 1"):
+        trace = record(tmp_path, *ranks)
+        assert named(trace) is None and re.search(f"{words}[a-z ]* stopped, by a", advise(trace).verdict)
+
+
+def test_the_command_that_continues_ranks_has_the_pids_of_one_host(tmp_path):
+    trace = record(tmp_path, WAITER, *[replace(WAITER, is_stopped=True)] * 2)
+    processes = [each._replace(host=each.rank // 2) for each in trace.processes]
+    (finding,) = advise(replace(trace, processes=processes, hosts={0: "a", 1: "b"})).findings
+    assert finding.fix_pytorch == "Run `kill -CONT 110` on a, and do likewise on the other nodes."
+
+
+def test_a_rank_that_goes_on_from_the_others_wait_is_not_said_to_work_there(tmp_path):
+    advice = advise(record(tmp_path, WAITER, Rank([(1400, ITEM), (10, LAUNCH)], SPINNING)))
+    assert advice.status == "unknown" and "Rank 1 mostly waited there too, but went on" in advice.verdict
+    assert [(each.state, each.ranks) for each in advice.rank_groups] == [("waiting", [0, 1])]
+
+
+def test_a_part_of_a_job_in_which_all_wait_only_looks_hung(tmp_path):
+    advice = advise(record(tmp_path, replace(WAITER, identity={"rank": 1, "world_size": 8})))
+    assert advice.verdict.startswith(
+        "The job looks hung. It may only be pausing for a rank that was not seen"
+    )

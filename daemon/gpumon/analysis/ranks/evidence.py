@@ -16,7 +16,7 @@ from gpumon.analysis.ranks.members import RankedJob
 from gpumon.analysis.ranks.stands import Chore, Stance, Stand, Stands
 from gpumon.health.stalls import FULL_RATIO
 from gpumon.traces.model import Mask, RecordArrays, Trace
-from gpumon.traces.sampled import THREADS
+from gpumon.traces.sampled import PROCESS_STATES, STATES, THREADS
 from gpumon.traces.schema import GpuFailure
 
 Measure = Literal["kernels", "counters", "stacks"]
@@ -138,6 +138,17 @@ class JobEvidence:
                 homeless = [at for at, it in ranks if not it.device and it.process.host == device.host]
                 found |= dict.fromkeys(homeless if len(homeless) == 1 else (), failed[device.id])
         return found
+
+    @cached_property
+    def stopped(self) -> list[int]:
+        """The places of the ranks that a signal or a debugger held for most of the window."""
+        rows = self.trace.samples[STATES]
+        rows = rows.only(rows["state"] == PROCESS_STATES.index("stopped"))
+        ids, owners = np.unique(rows["process"], return_inverse=True)
+        held = set(
+            ids[np.bincount(owners, rows.duration) >= (self.trace.end - self.trace.start) / 2].tolist()
+        )
+        return [place for place, rank in enumerate(self.job.ranks) if rank.process.id in held]
 
     def chore_at(self, stand: Stand) -> Chore | None:
         return None if stand.chore is Chore.EVALUATING and self._all_evaluate else stand.chore

@@ -91,6 +91,8 @@ def standstill(evidence: JobEvidence) -> RankAnswer | None:
     if not _having(found, "waiting"):
         return _lately_still(evidence) or _of_ends(evidence, first)
     if sentence := _doubt(evidence, found):
+        for place in _moving_waiters(evidence, found):
+            found[place] = found[place]._replace(state="waiting")
         awaited = _having(found, "working")
         outcome = Outcome.CHORE if _chore(evidence, found) else Outcome.UNSURE
         found = [each._replace(state="working") if each.state == "stuck" else each for each in found]
@@ -115,18 +117,29 @@ def _still_ns(found: Sequence[Standing]) -> int:
     return int(np.median([each.still_ns for each in found if each.state == "waiting"]))
 
 
+def _moving_waiters(evidence: JobEvidence, found: Sequence[Standing]) -> list[int]:
+    """The ranks that make progress, but are mostly at a line where others wait throughout."""
+    lines = {each.place for each in _stands(evidence, found, "waiting") if each.stance is Stance.WAITING}
+    stands = ((place, found[place].stand) for place in _having(found, "working"))
+    return [place for place, at in stands if at is not None and evidence.stands.all[at].place in lines]
+
+
 def _doubt(evidence: JobEvidence, found: Sequence[Standing]) -> str | None:
     """Why ranks that wait throughout may not be hung."""
     waiting, stuck = _having(found, "waiting"), _having(found, "stuck")
-    waited = (
-        f"{capitalised(evidence.job.names(waiting))} waited for all {duration(seconds(_still_ns(found)))}"
-    )
+    waited = f"{capitalised(evidence.job.names(waiting))} waited for {duration(seconds(_still_ns(found)))}"
     ranks, trace, working = evidence.job.ranks, evidence.trace, _having(found, "working")
     gone, have_ended = died_before(evidence), any(rank.process.ended is not None for rank in ranks)
     has_cause = _having(found, "failed", "stopped", "died") or (gone and (gone.pids or have_ended))
     if has_cause and len(working) < len(waiting):
         return None
-    if working:
+    moving = _moving_waiters(evidence, found)
+    if moving and moving == working:
+        return (
+            f"{waited}. {capitalised(evidence.job.names(moving))} mostly waited there too, but went on "
+            f"meanwhile, so a step may be about as long as the window. {_ASK_AGAIN}"
+        )
+    if working := sorted(set(working).difference(moving)):
         at = found[working[0]].stand
         where = "" if at is None else f" at {spot_at(evidence, at).words}"
         doing = f"{evidence.job.names(working)} {verb(working, 'was', 'were')}"
@@ -245,8 +258,11 @@ def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
         return _of_gone(evidence, gone)
     if stopped := _having(found, "stopped"):
         clause = f"{who(evidence, stopped)} {verb(stopped, 'is', 'are')} stopped, by a signal or a debugger"
-        pids = " ".join(str(job.ranks[place].process.pid) for place in stopped[:8])
-        return _Blame(stopped, clause, f"Continue it on its node, with `kill -CONT {pids}`.")
+        first = job.ranks[stopped[0]]
+        near = [place for place in stopped if job.ranks[place].process.host == first.process.host]
+        pids = " ".join(str(job.ranks[place].process.pid) for place in near)
+        rest = ", and do likewise on the other nodes" * (len(near) < len(stopped))
+        return _Blame(stopped, clause, f"Run `kill -CONT {pids}` on {first.host or 'its node'}{rest}.")
     if stuck := _having(found, "stuck"):
         return _of_stuck(evidence, found, stuck)
     if odd := _elsewhere(evidence, found):
@@ -260,8 +276,10 @@ def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
     if len(_by_path(evidence, found, "waiting")) > 1:
         clause = "Its ranks wait at different places, and which of them went astray is unknown"
         return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ELSEWHERE)
-    clause = "No rank that was seen stands apart" if is_partial else "No rank stands apart"
-    return _Blame([], clause, _FOR_UNSEEN if is_partial else _FOR_ALL)
+    if is_partial:
+        clause = "It may only be pausing for a rank that was not seen, such as one that saves or evaluates"
+        return _Blame([], clause, _FOR_UNSEEN)
+    return _Blame([], "No rank stands apart", _FOR_ALL)
 
 
 def _of_gone(evidence: JobEvidence, gone: RankGroup) -> _Blame:
@@ -348,10 +366,11 @@ def _hung(evidence: JobEvidence, found: Sequence[Standing], blame: _Blame) -> Ra
             f" {capitalised(job.names(alive))} {verb(alive, 'has', 'have')} waited"
             f"{f' at {spot.words}' if spot else ''} for {duration(seconds(still))}{at_least}."
         )
+    state = "has failed" if not alive else "looks hung" if blame.cure == _FOR_UNSEEN else "is hung"
     start = max(trace.end - still, trace.start) if still else trace.start
     finding = Finding(
         rule=HUNG,
-        title="The job is hung" if alive else "A rank died, and the others followed",
+        title=f"The job {state}" if alive else "A rank died, and the others followed",
         explanation=f"{blame.clause}.{blame.remark}{identity(evidence, blame.places)}",
         evidence={"still_seconds": seconds(still), "waiting_ranks": len(waiting)},
         max_saving_seconds=seconds(trace.end - start),
@@ -370,7 +389,7 @@ def _hung(evidence: JobEvidence, found: Sequence[Standing], blame: _Blame) -> Ra
     )
     return RankAnswer(
         Outcome.HUNG,
-        f"The job {'is hung' if alive else 'has failed'}. {blame.clause}.{waited}",
+        f"The job {state}. {blame.clause}.{waited}",
         [culprits, *groups] if blame.gone else groups,
         finding,
         Spans(np.array([start]), np.array([trace.end])),

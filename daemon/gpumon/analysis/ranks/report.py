@@ -14,6 +14,7 @@ from gpumon.analysis.ranks.answer import (
     capitalised,
     host_list,
     verb,
+    who,
 )
 from gpumon.analysis.ranks.culprit import slow_line
 from gpumon.analysis.ranks.evidence import JobEvidence, Measure, RankStretches
@@ -173,9 +174,10 @@ def _remarks(evidence: JobEvidence, answer: RankAnswer) -> Iterator[str]:
     is_whole = answer.outcome is Outcome.EVEN and len(job.ranks) == 1 and _needs_no_peers(evidence)
     if not is_whole and (missing := _unaccounted(evidence, answer)):
         names, was = capitalised(numbered("rank", missing)), verb(missing, "was", "were")
-        is_named = answer.finding and (answer.finding.ranks or answer.finding.pids)
-        doubt = "" if is_named else ", so the cause of any waiting may lie there"
+        doubt = "" if answer.finding else ", so the cause of any waiting may lie there"
         yield f"{names} {was} not recorded{doubt}."
+    if (stopped := evidence.stopped) and not set(stopped).intersection(answer.awaited):
+        yield f"{who(evidence, stopped)} {verb(stopped, 'is', 'are')} stopped, by a signal or a debugger."
     for place, failure in list(evidence.failures.items())[:1]:
         if place not in answer.awaited or answer.outcome is not Outcome.HUNG:
             yield f"The GPU of {job.names([place])} has failed: {failure.reason.rstrip('.')}."

@@ -11,7 +11,6 @@ from gpumon.analysis.ranks.culprit import awaited_walks
 from gpumon.analysis.ranks.evidence import JobEvidence
 from gpumon.analysis.ranks.stands import Stance, Stand, Walk
 from gpumon.analysis.sites import Doing
-from gpumon.traces.sampled import PROCESS_STATES, STATES
 
 LEAST_STILL_NS = 1_000_000_000
 STILL_RATIO = 0.9  # of the time that a rank was seen
@@ -87,10 +86,8 @@ def _preparing(evidence: JobEvidence, found: list[Standing]) -> list[int]:
 
 
 def _standing(evidence: JobEvidence, place: int) -> Standing:
-    process, walk = evidence.job.ranks[place].process, evidence.walks[place]
-    states = evidence.trace.samples[STATES].where("process", process.id)
-    stopped = states.duration[states["state"] == PROCESS_STATES.index("stopped")].sum()
-    if stopped >= (evidence.trace.end - evidence.trace.start) / 2:
+    walk = evidence.walks[place]
+    if place in evidence.stopped:
         return Standing("stopped", int(walk.stand[-1]) if walk else None)
     if not walk:
         return _without_stacks(evidence, place)
