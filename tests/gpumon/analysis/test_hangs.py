@@ -310,3 +310,8 @@ def test_a_part_of_a_job_in_which_all_wait_only_looks_hung(tmp_path):
     assert advice.verdict.startswith(
         "The job looks hung. It may only be pausing for a rank that was not seen"
     )
+
+
+def test_a_first_rank_that_reads_a_tensor_unseen_is_not_stuck_if_its_own_gpu_spins(tmp_path):
+    trace = record(tmp_path, Rank(PLAIN, SPINNING), WAITER, WAITER, texts={10: "best = min(best, loss)"})
+    assert named(trace) == ([], None)

@@ -148,4 +148,9 @@ def _unseen_waiters(evidence: JobEvidence, found: list[Standing]) -> list[int]:
         return spinning
     stand, count = (Counter(found[place].stand for place in spinning).most_common(1) or [(None, 0)])[0]
     alive = sum(each.state not in ("died", "stopped") for each in found)
-    return [place for place in spinning if found[place].stand == stand] if 2 * count > alive else []
+    # A rank that the others wait for has no collective left unfinished, so a GPU of its own would be idle.
+    return [
+        place
+        for place in spinning
+        if (2 * count > alive and found[place].stand == stand) or (has_waiters and evidence.own_gpu(place))
+    ]
