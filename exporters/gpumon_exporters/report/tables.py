@@ -314,6 +314,12 @@ def parts(breakdown: Breakdown) -> list[BreakdownPart]:
     return [BreakdownPart(name, time, time / (sum(times.values()) or 1)) for name, time in times.items()]
 
 
+def part_label(name: str, *breakdowns: Breakdown) -> str:
+    """Without kernels, a collective that only waits counts as busy, and is no compute."""
+    is_undivided = all(each.copy_seconds is None for each in breakdowns)
+    return "Busy" if name == "compute" and is_undivided else name.capitalize()
+
+
 def on_host(summary: Summary, host: str | None) -> str:
     """Nothing, if every process is on the trace's own host."""
     return f" on {host}" if host and any(each.host != summary.host for each in summary.processes) else ""

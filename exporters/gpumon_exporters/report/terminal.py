@@ -134,7 +134,8 @@ def _heading(
             for parts in known
         ]
         yield ""
-        for figures in _split([[*map(str.capitalize, tables.PARTS)], *grid], width - _LEAST_LABEL_WIDTH):
+        headings = [tables.part_label(name, *(each for _, each in rows)) for name in tables.PARTS]
+        for figures in _split([headings, *grid], width - _LEAST_LABEL_WIDTH):
             yield from _named(figures, ["Device", *(label for label, _ in rows)], width)
     if sentence := tables.steps_sentence(summary):
         yield ""
@@ -175,7 +176,8 @@ def location_lines(finding: Finding, width: int) -> Iterator[str]:
 def group_lines(advice: Advice, width: int) -> Iterator[str]:
     """The ranks by where they stand."""
     shown = rank_tables.leading_groups(advice, _MOST_GROUPS)
-    labels = [capitalised(group.name) for group in shown]
+    has_jobs = len({each.job for each in advice.ranks}) > 1
+    labels = [capitalised(group.name) + f" of {group.job}" * has_jobs for group in shown]
     for group, label, members in zip(shown, labels, rank_tables.members_of(advice, shown), strict=True):
         place = group.location
         words = rank_tables.STATES[group.state] + (f" at {short_place(place)}" if place else "")

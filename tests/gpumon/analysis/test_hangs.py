@@ -237,7 +237,20 @@ def test_a_hung_job_comes_before_a_sound_one_in_the_same_trace(tmp_path):
 
     sound = Rank(SOUND, WORKING)
     trace = record(tmp_path, *of("a", sound, sound), *of("b", WAITER, Rank(PLAIN, IDLE)))
-    assert named(trace) == ([1], 10) and advise(trace).findings[0].pids == [130]
+    advice = advise(trace)
+    assert named(trace) == ([1], 10) and advice.findings[0].pids == [130]
+    assert advice.verdict.startswith("Job b: ") and advice.findings[0].explanation.startswith("Job b: Rank 1")
+    assert "Rank 1 of b  stuck at" in why.render(summarise(trace), advice, 100)
+
+
+def test_ranks_that_were_started_again_do_not_hide_the_death_that_ended_the_first_ones(tmp_path):
+    def pair(*ranks):
+        return [replace(it, identity={"rank": at, "world_size": 2}) for at, it in enumerate(ranks)]
+
+    old = pair(Rank(SOUND * 10 + [(2000, ITEM)], ended=1800), Rank(SOUND, ended=1010))
+    advice = advise(record(tmp_path, *old, *pair(*[Rank([(2000, None), *SOUND * 10])] * 2)))
+    assert advice.verdict.startswith("Job run, before its restart: The job has failed. Rank 1 died 1.01 s")
+    assert advice.findings[0].pids == [110] and len(advice.ranks) == 4
 
 
 def test_ranks_at_many_places_fit_one_screen(tmp_path):
@@ -315,3 +328,16 @@ def test_a_part_of_a_job_in_which_all_wait_only_looks_hung(tmp_path):
 def test_a_first_rank_that_reads_a_tensor_unseen_is_not_stuck_if_its_own_gpu_spins(tmp_path):
     trace = record(tmp_path, Rank(PLAIN, SPINNING), WAITER, WAITER, texts={10: "best = min(best, loss)"})
     assert named(trace) == ([], None)
+
+
+def test_the_host_is_said_only_where_the_job_may_have_another(tmp_path):
+    trace = record(tmp_path, WAITER, Rank(PLAIN, IDLE))
+    assert "Rank 1 is stuck" in advise(trace).verdict and advise(trace).findings[0].hosts == [trace.host]
+    part = replace(trace, processes=[each._replace(world_size=4) for each in trace.processes])
+    assert f"Rank 1 on {trace.host} is stuck" in advise(part).verdict
+
+
+def test_a_gpu_that_spins_is_busy_in_the_report_and_does_not_compute(tmp_path):
+    trace = record(tmp_path, WAITER, WAITER)
+    report = terminal.render_brief("job", summarise(trace), advise(trace), 100)
+    assert "Busy  Communication" in report and "Compute" not in report

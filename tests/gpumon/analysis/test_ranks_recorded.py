@@ -100,9 +100,7 @@ def test_a_step_that_the_samples_cannot_tell_from_the_next_is_not_guessed(record
 
 
 def test_a_rank_that_saves_is_told_so(recorded):
-    assert advise(recorded("checkpoint-0")).verdict.startswith(
-        "Rank 0 on vm was saving a checkpoint at job.py:69"
-    )
+    assert advise(recorded("checkpoint-0")).verdict.startswith("Rank 0 was saving a checkpoint at job.py:69")
 
 
 @pytest.mark.parametrize(

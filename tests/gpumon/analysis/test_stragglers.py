@@ -185,7 +185,7 @@ def test_ranks_that_are_all_slow_get_the_ordinary_finding_once(tmp_path):
 def test_a_chore_of_one_rank_is_named_and_not_blamed(tmp_path, stack, chore):
     peer = Rank([(20, LAUNCH), (30, ITEM), (50, [*stack[:3], *collective(0, "barrier")[2:]])])
     trace = record(tmp_path, Rank([(20, LAUNCH), (30, ITEM), (50, stack)]), peer, peer)
-    assert named(trace) is None and f"Rank 0 on {trace.host} was {chore} at" in advise(trace).verdict
+    assert named(trace) is None and f"Rank 0 was {chore} at" in advise(trace).verdict
 
 
 def test_a_chore_does_not_excuse_a_slow_line_beside_it(tmp_path):
@@ -258,7 +258,7 @@ def test_ranks_with_no_numbers_are_named_by_pid(tmp_path):
     unnumbered = {"rank": None, "world_size": None}
     advice = advise(record(tmp_path, Rank(SOUND, identity=unnumbered), Rank(SLOW, identity=unnumbered)))
     assert (advice.findings[0].ranks, advice.findings[0].pids) == ([], [110])
-    assert advice.verdict.startswith("PID 110 on")
+    assert advice.verdict.startswith("PID 110 keeps")
 
 
 def test_processes_of_different_launches_are_not_compared(tmp_path):
@@ -319,7 +319,9 @@ def test_the_answer_for_many_ranks_fits_one_screen_and_users_text_cannot_steer_i
     trace = record(tmp_path, *ranks)
     lines = why.render(summarise(trace), advise(trace), 100).splitlines()
     assert len(lines) <= 24 and all(line.isprintable() for line in lines)
-    assert lines[0].startswith("Rank 77 on") and any(line.startswith("Ranks 0-76, 78-127 ") for line in lines)
+    assert lines[0].startswith("Rank 77 keeps") and any(
+        line.startswith("Ranks 0-76, 78-127 ") for line in lines
+    )
 
 
 @pytest.mark.parametrize(

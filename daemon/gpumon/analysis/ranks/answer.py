@@ -105,9 +105,14 @@ def host_list(hosts: Sequence[str]) -> str:
 
 
 def who(evidence: JobEvidence, places: Sequence[int]) -> str:
-    """Such as "Rank 2 on node7", to begin a sentence."""
-    group = group_of(evidence.job, places, "waiting")
-    return capitalised(group.name) + (f" on {host_list(group.hosts)}" if group.hosts else "")
+    return subject(evidence, group_of(evidence.job, places, "waiting"))
+
+
+def subject(evidence: JobEvidence, group: RankGroup) -> str:
+    """Such as "Rank 2 on node7", to begin a sentence. The host goes unsaid where there can be no other."""
+    trace = evidence.trace
+    has_others = len(trace.hosts) > 1 or trace.absent_hosts or set(evidence.job.missing) - set(group.ranks)
+    return capitalised(group.name) + (f" on {host_list(group.hosts)}" if group.hosts and has_others else "")
 
 
 def identity(evidence: JobEvidence, places: Sequence[int]) -> str:

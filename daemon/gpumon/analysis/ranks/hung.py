@@ -18,9 +18,9 @@ from gpumon.analysis.ranks.answer import (
     capitalised,
     devices_of,
     group_of,
-    host_list,
     identity,
     spot_at,
+    subject,
     verb,
     who,
 )
@@ -283,7 +283,7 @@ def _blame(evidence: JobEvidence, found: list[Standing]) -> _Blame:
 
 
 def _of_gone(evidence: JobEvidence, gone: RankGroup) -> _Blame:
-    name = capitalised(gone.name) + (f" on {host_list(gone.hosts)}" if gone.hosts else "")
+    name = subject(evidence, gone)
     if gone.pids:
         remark = f" It was PID {gone.pids[0]}." * (len(gone.pids) == len(gone.ranks) == 1)
         return _Blame([], f"{name} died before the window", _FOR_DEATH, remark=remark, gone=gone)

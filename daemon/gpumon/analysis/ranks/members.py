@@ -26,6 +26,7 @@ class RankedJob(NamedTuple):
     name: str
     ranks: list[JobRank]  # in order of number
     missing: list[int]  # the numbers below its world size that were not recorded
+    was_restarted: bool  # these ranks have ended, and others have taken their numbers
 
     def names(self, places: Iterable[int]) -> str:
         """Of the ranks at these places in `ranks`, such as "rank 2", "ranks 0-3, 8" or "PID 4242"."""
@@ -64,15 +65,25 @@ def ranked_jobs(trace: Trace) -> list[RankedJob]:
     members = {name: _without_relatives(trace, found) for name, found in candidates.items()}
     ids = {each.id for found in members.values() for each in found}
     jobs = []
-    for name, found in members.items():
-        found.sort(key=lambda each: (each.rank is None, each.rank, each.host, each.pid))
-        size = max((each.world_size or 0 for each in found), default=0)
-        numbers = {each.rank for each in found}
-        is_known = None not in numbers and size <= MOST_RANKS
-        missing = [number for number in range(size * is_known) if number not in numbers]
-        if len(found) + len(missing) > 1:
-            jobs.append(RankedJob(name, [_rank(trace, each, ids) for each in found], missing))
+    for name, everyone in members.items():
+        everyone.sort(key=lambda each: (each.rank is None, each.rank, each.host, each.pid))
+        attempts = _attempts(everyone)
+        for found in attempts:
+            size = max((each.world_size or 0 for each in found), default=0)
+            numbers = {each.rank for each in found}
+            is_known = None not in numbers and size <= MOST_RANKS
+            missing = [number for number in range(size * is_known) if number not in numbers]
+            if len(found) + len(missing) > 1:
+                ranks = [_rank(trace, each, ids) for each in found]
+                jobs.append(RankedJob(name, ranks, missing, was_restarted=found is not attempts[-1]))
     return jobs
+
+
+def _attempts(ranks: list[TraceProcess]) -> list[list[TraceProcess]]:
+    """An elastic launcher answers a failure by ending all ranks, and starting others with their numbers."""
+    ended, living = [it for it in ranks if it.ended is not None], [it for it in ranks if it.ended is None]
+    taken_over = {it.rank for it in ended} & {it.rank for it in living} - {None}
+    return [ended, living] if taken_over else [ranks]
 
 
 def _without_relatives(trace: Trace, candidates: Sequence[TraceProcess]) -> list[TraceProcess]:

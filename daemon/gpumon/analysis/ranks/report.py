@@ -1,7 +1,7 @@
 """Every job of ranks in a trace: its answer, and each rank's work and waiting."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from gpumon.analysis.ranks.culprit import slow_line
 from gpumon.analysis.ranks.evidence import JobEvidence, Measure, RankStretches
 from gpumon.analysis.ranks.hung import standstill
 from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, is_hidden, sampled_ranks
-from gpumon.analysis.ranks.members import JobRank, numbered, ranked_jobs
+from gpumon.analysis.ranks.members import JobRank, RankedJob, numbered, ranked_jobs
 from gpumon.analysis.ranks.stands import Stance, Stands
 from gpumon.analysis.ranks.standstill import STILL_RATIO, still_ns
 from gpumon.analysis.ranks.straggler import straggling
@@ -77,7 +77,16 @@ def job_reports(trace: Trace) -> list[JobReport]:
     found = (JobEvidence(trace, job, stands) for job in jobs)
     # Processes that only have one parent may as well be the runs of a sweep.
     reports = [_report(each) for each in found if each.job.ranks[0].number is not None or each.communicates]
+    if len(reports) > 1:
+        reports = [each._replace(answer=_with_name(each.answer, each.evidence.job)) for each in reports]
     return sorted(reports, key=lambda each: -each.answer.outcome)
+
+
+def _with_name(answer: RankAnswer, job: RankedJob) -> RankAnswer:
+    """Every job has a rank 0, so where there are several, the words say which is meant."""
+    name = f"Job {job.name or 'with no name'}{', before its restart' * job.was_restarted}: "
+    finding = answer.finding and replace(answer.finding, explanation=name + answer.finding.explanation)
+    return answer._replace(sentence=answer.sentence and name + answer.sentence, finding=finding)
 
 
 def lines_to_quote(report: JobReport) -> set[tuple[str, int]]:

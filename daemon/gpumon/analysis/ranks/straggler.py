@@ -218,7 +218,7 @@ def _cause(evidence: JobEvidence, lag: Lag) -> _Cause:
 
 def _of_line(line: SlowLine) -> _Cause:
     where = "under this line" if line.is_spread else "at this line"
-    sentence = f"spends that much more time than the others {where}"
+    sentence = f"spends its extra time {where}"
     if line.waiter:
         helper = "its loader's workers" if line.stand.site.is_loader_worker else "another thread or process"
         sentence = f"waits at {line.waiter.words} for this line, which runs in {helper}"

@@ -10,7 +10,7 @@ from gpumon_exporters.report.sections.markup import swatch, text
 def render(label: str, breakdown: Breakdown, load: LoadSummary | None = None) -> str:
     known, about = tables.parts(breakdown), "about " * bool(load and load.measured_by == "nvml")
     legend = "".join(
-        f"<span>{swatch(name)}{part_label(name, breakdown)} {about}"
+        f"<span>{swatch(name)}{tables.part_label(name, breakdown)} {about}"
         f"<b>{percent(share)}</b> {duration(time)}</span>"
         for name, time, share in known
         if time > 0
@@ -27,10 +27,6 @@ def render(label: str, breakdown: Breakdown, load: LoadSummary | None = None) ->
 def bar(breakdown: Breakdown) -> str:
     shares = {part.name: part.share for part in tables.parts(breakdown)} or {"unknown": 1}
     return "".join(f'<i class="{name}" style="flex:{share:.5f}"></i>' for name, share in shares.items())
-
-
-def part_label(name: str, breakdown: Breakdown) -> str:
-    return "Busy" if name == "compute" and breakdown.copy_seconds is None else name.capitalize()
 
 
 def _activity(load: LoadSummary) -> list[str]:

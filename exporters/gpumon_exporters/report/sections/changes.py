@@ -57,7 +57,7 @@ def _sides(comparison: Comparison, summary: Summary) -> str:
     )
     shown = {part.name for parts in (before, now) for part in tables.parts(parts) if part.seconds > 0}
     key = "".join(
-        f"<span>{swatch(name)}{breakdown.part_label(name, now)}</span>"
+        f"<span>{swatch(name)}{tables.part_label(name, now)}</span>"
         for name in tables.PARTS
         if name in shown and comparison.basis != "work"
     )
