@@ -250,7 +250,7 @@ def test_ranks_that_were_started_again_do_not_hide_the_death_that_ended_the_firs
     old = pair(Rank(SOUND * 10 + [(2000, ITEM)], ended=1800), Rank(SOUND, ended=1010))
     advice = advise(record(tmp_path, *old, *pair(*[Rank([(2000, None), *SOUND * 10])] * 2)))
     assert advice.verdict.startswith("Job run, before its restart: The job has failed. Rank 1 died 1.01 s")
-    assert advice.findings[0].pids == [110] and len(advice.ranks) == 4
+    assert "It was PID 110" in advice.findings[0].explanation and len(advice.ranks) == 4
 
 
 def test_ranks_at_many_places_fit_one_screen(tmp_path):
@@ -341,3 +341,9 @@ def test_a_gpu_that_spins_is_busy_in_the_report_and_does_not_compute(tmp_path):
     trace = record(tmp_path, WAITER, WAITER)
     report = terminal.render_brief("job", summarise(trace), advise(trace), 100)
     assert "Busy  Communication" in report and "Compute" not in report
+
+
+def test_ranks_with_no_numbers_may_hang_with_no_sign_that_they_communicate(tmp_path):
+    ranks = (replace(it, identity={"rank": None, "world_size": None}) for it in (WAITER, Rank(PLAIN, IDLE)))
+    (finding,) = advise(record(tmp_path, *ranks)).findings
+    assert finding.explanation.startswith("PID 110 is stuck at train.py:10 in train. It is on device 1 ")

@@ -120,10 +120,11 @@ def identity(evidence: JobEvidence, places: Sequence[int]) -> str:
     if len(places) != 1:
         return ""
     rank = evidence.job.ranks[places[0]]
-    if not (device := rank.device):
-        return f" It is PID {rank.process.pid}."
-    gpu = f"device {device.id}" if device.nvml_index is None else f"GPU {device.nvml_index}"
-    return f" It is PID {rank.process.pid}, on {gpu}{f' ({device.uuid})' if device.uuid else ''}."
+    facts = [] if rank.number is None else [f"PID {rank.process.pid}"]  # or else that is its name
+    if device := rank.device:
+        gpu = f"device {device.id}" if device.nvml_index is None else f"GPU {device.nvml_index}"
+        facts.append(f"on {gpu}{f' ({device.uuid})' if device.uuid else ''}")
+    return f" It {'is' if rank.process.ended is None else 'was'} {', '.join(facts)}." if facts else ""
 
 
 def devices_of(job: RankedJob, places: Sequence[int]) -> list[int]:

@@ -74,12 +74,16 @@ def job_reports(trace: Trace) -> list[JobReport]:
     if not (jobs := ranked_jobs(trace)):
         return []
     stands = Stands(trace)
-    found = (JobEvidence(trace, job, stands) for job in jobs)
-    # Processes that only have one parent may as well be the runs of a sweep.
-    reports = [_report(each) for each in found if each.job.ranks[0].number is not None or each.communicates]
+    reports = list(filter(_is_of_ranks, (_report(JobEvidence(trace, job, stands)) for job in jobs)))
     if len(reports) > 1:
         reports = [each._replace(answer=_with_name(each.answer, each.evidence.job)) for each in reports]
     return sorted(reports, key=lambda each: -each.answer.outcome)
+
+
+def _is_of_ranks(report: JobReport) -> bool:
+    """Processes that only share a parent may be the runs of a sweep. A hang can silence every other sign."""
+    evidence, answer, _ = report
+    return evidence.job.ranks[0].number is not None or answer.outcome is Outcome.HUNG or evidence.communicates
 
 
 def _with_name(answer: RankAnswer, job: RankedJob) -> RankAnswer:
