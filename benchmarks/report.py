@@ -65,7 +65,10 @@ def write_trace(path: Path, count: int, *, api: bool) -> None:
             INSERT INTO trace (host, gpumon_version, recorded, start_ns)
                 VALUES ('host', '0', '{recorded}', {EPOCH_NS - PAUSE_NS});
             INSERT INTO processes (id, pid, name) VALUES (1, 4242, 'train');
-            INSERT INTO devices VALUES (0, NULL, 'H100', 9, 0, 132, 32, 2048, 32, 65536, 233472, 1024, 0);
+            INSERT INTO devices (id, model, compute_major, compute_minor, sm_count, warp_size,
+                    max_threads_per_sm, max_blocks_per_sm, registers_per_sm, shared_bytes_per_sm,
+                    reserved_shared_bytes_per_block)
+                VALUES (0, 'H100', 9, 0, 132, 32, 2048, 32, 65536, 233472, 1024);
             INSERT INTO names VALUES (300, 'cudaLaunchKernel'), (301, 'cudaMemcpyAsync'),
                 (302, 'cudaStreamSynchronize');
             {launches} INSERT INTO names SELECT i, 'void ops::kernel<float, ops::Op' || i || '>(float*)'
