@@ -100,10 +100,16 @@ class HostsTrace(TraceRun):
             node.thread.start()
 
     def progress(self) -> Progress:
+        """It has an entry for each node. One for each of a large job's processes would be slow to make."""
         processes = tuple(
-            Traced(pid=each.pid, name=each.name, records=each.records, dropped=each.dropped_records)
+            Traced(
+                pid=0,
+                name=node.name,
+                records=sum(each.records for each in stored.processes),
+                dropped=sum(each.dropped_records for each in stored.processes),
+            )
             for node in self._nodes
-            for each in (node.stored.processes if node.stored else ())
+            if (stored := node.stored)
         )
         began = self._beginnings()
         return (

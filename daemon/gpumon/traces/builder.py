@@ -104,7 +104,7 @@ class TraceBuilder:
             gpu=gpu,
             cpu=cpu,
             readings={
-                (device, name): ReadingSeries(series.time - origin, series.value)
+                (device, name): ReadingSeries(series.time - origin, series.value) if origin else series
                 for (device, name), series in readings.items()
                 if device in used
             },
