@@ -1,7 +1,6 @@
 """`gpumon report`: summarise a trace, advise on it, draw it or compare it with another."""
 
 import argparse
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -125,7 +124,6 @@ def run(args: argparse.Namespace) -> int:
     inputs = list(filter(None, (*paths, args.compare)))
     html = args.html and Destination(args.html, inputs)
     export = args.chrome and Destination(args.chrome, inputs, export=True)
-    gc.set_threshold(200_000)  # or the collector keeps walking a large job while it is read
     trace = _narrowed(_load(paths, args), args, pids=args.pid)
     if html:
         page.require_fit(trace)
