@@ -17,8 +17,11 @@ from gpumon_exporters.report import data, why
 from tests.exporters.report.sampled import PYTHON, TORCH
 from tests.fakes.ranks import SyntheticJob
 from tests.gpumon.analysis.rank_jobs import (
+    IDLE,
     ITEM,
     LAUNCH,
+    NEXT_BATCH,
+    PARKED,
     PLAIN,
     SAVE,
     WORKING,
@@ -350,3 +353,20 @@ def test_tasks_that_show_no_communication_are_blamed_only_if_the_others_gpus_wai
 def test_siblings_with_no_numbers_that_show_no_communication_are_no_ranks(tmp_path):
     advice = advise(_sweep(tmp_path, memory=0.5, rank=None, world_size=None))
     assert advice.ranks == [] and "rank" not in advice.verdict and advice.findings[0].rule == "gpu-gaps"
+
+
+@pytest.mark.parametrize(
+    ("first", "gpu", "found"),
+    [
+        (at(3, PARKED), None, None),
+        (at(3, (f"{PYTHON}/socket.py", "accept", 1)), None, None),
+        (PLAIN, IDLE, None),
+        (PLAIN, None, ([0], 10)),
+        (NEXT_BATCH, None, ([0], 5)),
+    ],
+)
+def test_a_first_rank_that_awaits_requests_to_broadcast_them_is_no_straggler(tmp_path, first, gpu, found):
+    broadcast = collective(4, "broadcast_object_list")
+    others = [Rank([(202, broadcast), (20, LAUNCH)])] * 3
+    trace = record(tmp_path, Rank([(200, first), (2, broadcast), (20, LAUNCH)], gpu), *others)
+    assert named(trace) == found and ("between requests" in advise(trace).verdict) == (not found)

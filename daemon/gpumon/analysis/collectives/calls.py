@@ -95,10 +95,6 @@ class Calls:
     def is_rooted(self) -> Mask:
         return np.array([each.kind.is_rooted for each in self.signatures], bool)[self.signature]
 
-    @property
-    def has_group(self) -> Mask:
-        return np.array([each.group is not None for each in self.signatures], bool)[self.signature]
-
 
 def calls_of(trace: Trace) -> Calls:
     work = trace.gpu[trace.doing(trace.gpu, lambda op: op.communicates)]

@@ -127,7 +127,7 @@ def handicaps(trace: Trace, devices: Sequence[Device]) -> dict[int, Handicap]:
 
 
 class _Figures(NamedTuple):
-    """NaN is unknown, and is less than nothing."""
+    """NaN is unknown, and so never falls short of another figure."""
 
     clock: float
     power_limit: float

@@ -40,6 +40,7 @@ class Doubt(Enum):
     OTHER_WORK = "but the ranks do different work, so they can't be compared"
     INDEPENDENT = "but the others keep their own pace, and do not wait for that"
     UNRELATED = "but nothing shows that they communicate. They may be separate runs, as in a sweep"
+    SERVER = "while they wait for its broadcast, as the ranks of a server do between requests"
     MORE_WORK = (
         "and has more work on its GPU, as with uneven data or stages. Whether that is a fault is unknown: "
         "`gpumon why --kernels` compares the work"

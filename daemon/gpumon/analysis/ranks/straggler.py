@@ -25,6 +25,7 @@ from gpumon.analysis.ranks.culprit import SlowLine, chore_of, slow_line
 from gpumon.analysis.ranks.evidence import JobEvidence
 from gpumon.analysis.ranks.lag import LEAST_LAG_RATIO, Doubt, Lag, is_idler, lags_of, starved_cpu
 from gpumon.analysis.ranks.period import step_ns
+from gpumon.analysis.sites import Doing
 from gpumon.analysis.steps import steps_on
 from gpumon.analysis.units import duration
 from gpumon.traces.model import Mask, seconds
@@ -63,6 +64,8 @@ def straggling(evidence: JobEvidence) -> RankAnswer | None:
     for lag in lags_of(evidence):
         if answer := _as_chore(evidence, lag):
             return answer
+        if _awaits_requests(evidence, lag):
+            return _as_doubt(evidence, lag._replace(doubt=Doubt.SERVER))
         if not lag.doubt:
             return _as_straggler(evidence, lag)
         doubted = doubted or lag
@@ -76,14 +79,35 @@ def _waits(evidence: JobEvidence, lag: Lag) -> Mask:
     return evidence.plain_waits() if lag.waits is None else lag.waits
 
 
-def _groups(evidence: JobEvidence, lag: Lag, state: RankState, spot: Spot | None) -> list[RankGroup]:
-    walk, waiting = evidence.walks[lag.peers[0]], None
+def _usual_wait(evidence: JobEvidence, lag: Lag) -> int | None:
+    """The stand at which the peers wait most."""
+    walk = evidence.walks[lag.peers[0]]
     if walk and (times := walk.lengths * _waits(evidence, lag)[walk.stand]).any():
-        waiting = spot_at(evidence, int(np.bincount(walk.stand, times).argmax()))
+        return int(np.bincount(walk.stand, times).argmax())
+    return None
+
+
+def _groups(evidence: JobEvidence, lag: Lag, state: RankState, spot: Spot | None) -> list[RankGroup]:
+    at = _usual_wait(evidence, lag)
     return [
         group_of(evidence.job, sorted(lag.slow), state, spot),
-        group_of(evidence.job, sorted(lag.peers), "waiting", waiting),
+        group_of(evidence.job, sorted(lag.peers), "waiting", None if at is None else spot_at(evidence, at)),
     ]
+
+
+def _awaits_requests(evidence: JobEvidence, lag: Lag) -> bool:
+    """A server's first rank blocks or polls until a request comes. A trainer's has a loader to wait for."""
+    if (
+        lag.slow != [0]
+        or (at := _usual_wait(evidence, lag)) is None
+        or not evidence.stands.all[at].in_broadcast
+    ):
+        return False
+    line = slow_line(evidence, 0, lag.peers[0], _waits(evidence, lag), lag.ratio / 3)
+    if not line or line.waiter or line.stand.in_loader:
+        return False
+    is_idle = (gpu := evidence.gpus[0]) is not None and gpu.is_idle and not gpu.works
+    return line.stand.site.doing is Doing.PARKED or line.stand.site.awaits_requests or is_idle
 
 
 def _as_chore(evidence: JobEvidence, lag: Lag) -> RankAnswer | None:
