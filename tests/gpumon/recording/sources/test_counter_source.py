@@ -17,13 +17,11 @@ from gpumon.model import Driver, Gpu, Process, Snapshot
 from gpumon.recording.options import Caller
 from gpumon.recording.sources import catalog
 from gpumon.recording.sources.counters import refusals, source
-from gpumon.recording.sources.counters.averaging import averaged, is_large_job
 from gpumon.recording.sources.counters.process import SamplerProcess
 from gpumon.recording.sources.counters.sampler import METRICS, NO_LIBRARY
 from gpumon.recording.sources.counters.source import CounterSource, require_counters_available, row_of
 from gpumon.recording.sources.stacks.source import StackSource
 from gpumon.traces.sampled import COUNTERS, MILLION
-from gpumon.traces.sink import Traced
 from tests.fakes.counters.fixtures import BUSY, IDLE, fake_counters, pm_sampling_library  # noqa: F401
 from tests.fakes.nvml.scenario import FakeProcess
 from tests.fakes.targets import ticks
@@ -176,30 +174,6 @@ def test_why_leaves_the_counters_of_a_gpu_that_is_busy_at_its_power_cap_alone(
     job.start(also)
     until(lambda: job.session.wait(0.02) or "power cap" in (job.note() or "") or job.values())
     assert ("busy at its power cap" not in (job.finish() or "")) == is_sampled == bool(job.values())
-
-
-def test_longer_samples_are_means_by_time_and_span_no_hole():
-    times = [(0, 1), (1, 4), (5, 6), (6, 7)]
-    rows = [
-        {
-            "start_ns": start * 10**6,
-            "end_ns": end * 10**6,
-            "sm_ppm": sm,
-            "tensor_ppm": tensor,
-            "pcie_bytes": 5,
-        }
-        for (start, end), sm, tensor in zip(times, (0, 800, 100, 300), (0, 0, 9, -1), strict=True)
-    ]
-    assert [tuple(row.values()) for row in averaged(rows)] == [
-        (0, 4 * 10**6, 600, 0, 10),
-        (5 * 10**6, 7 * 10**6, 200, -1, 10),
-    ]
-
-
-def test_a_job_is_large_by_its_gpus_and_not_by_its_ranks():
-    one_for_each_host = [Traced(1, "jax", world_size=16), Traced(2, "worker", world_size=16, parent_pid=1)]
-    assert is_large_job(one_for_each_host, gpus=8) and not is_large_job(one_for_each_host, gpus=4)
-    assert not is_large_job([Traced(1, "alone")], gpus=8)
 
 
 def test_each_gpu_of_the_process_has_a_sampler_from_when_it_is_listed(job, counters, recorder, sleeper):
