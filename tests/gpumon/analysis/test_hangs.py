@@ -130,6 +130,11 @@ def test_the_first_rank_may_block_sooner_only_because_it_logs(tmp_path, text, fo
     assert named(record(tmp_path, first, WAITER, WAITER, texts={35: text})) == found
 
 
+@pytest.mark.parametrize(("load", "found"), [((SPINNING,), ([2], 35)), ((), ([], None))])
+def test_a_rank_whose_gpu_is_unknown_may_wait_for_its_own_work(tmp_path, load, found):
+    assert named(record(tmp_path, WAITER, WAITER, Rank(at(35, ITEM[-1]), *load))) == found
+
+
 def test_the_stages_of_a_pipeline_wait_at_different_places_by_design(tmp_path):
     assert named(record(tmp_path, WAITER, WAITER, Rank(collective(21, "recv"), SPINNING))) == ([], None)
 

@@ -335,7 +335,8 @@ def _elsewhere(evidence: JobEvidence, found: Sequence[Standing]) -> list[int]:
         return called
     # The first rank often reads a result that the others don't, to log it, and so blocks sooner than they.
     is_logging = evidence.job.ranks[odd[0]].number in (0, None) and text(odd[0]) is not None
-    return [] if is_logging or stands[odd[0]].chore else odd
+    may_work = not (gpu := evidence.gpus[odd[0]]) or gpu.works is None
+    return [] if is_logging or may_work or stands[odd[0]].chore else odd
 
 
 def _spot(evidence: JobEvidence, found: Sequence[Standing], place: int) -> Spot | None:

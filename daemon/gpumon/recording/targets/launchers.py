@@ -11,6 +11,8 @@ Environment = Mapping[str, str]
 _WORD = re.compile(r"[A-Za-z0-9_.:@\[\]-]{1,120}")
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|0\.0\.0\.0|\[?::1?\]?")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here
+# Without any of these, RANK may be a script's own setting, such as LoRA's.
+_BESIDE_RANK = {"WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
 
 
 class RankVariables(NamedTuple):
@@ -52,6 +54,7 @@ def claim_of(environment: Environment) -> RankClaim | None:
         for each in _CONVENTIONS
         if (rank := _number(environment, each.rank)) is not None
         and not (each.launcher == "Slurm" and _is_job_script(environment))
+        and not (each.launcher == "torch" and _BESIDE_RANK.isdisjoint(environment))
     ]
     if not claims:
         return None

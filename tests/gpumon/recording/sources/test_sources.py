@@ -204,7 +204,8 @@ def test_a_kind_that_no_source_declares_is_refused(recorder):
     ("environment", "rank"),
     [
         ({}, None),
-        ({"RANK": "0", "SLURM_PROCID": "2"}, 0),
+        ({"RANK": "0", "WORLD_SIZE": "4", "SLURM_PROCID": "2"}, 0),
+        ({"RANK": "16", "SLURM_PROCID": "2"}, 2),
         ({"SLURM_PROCID": "2"}, 2),
         ({"OMPI_COMM_WORLD_RANK": "3"}, 3),
         ({"LOCAL_RANK": "1", "PMI_RANK": "4"}, 4),
@@ -230,7 +231,7 @@ def test_a_row_holds_the_identity_of_its_process(cuda_process, recorder, monkeyp
     monkeypatch.setattr(
         targets, "read_text", lambda pid, name: f"0::{cgroup}\n" if name == "cgroup" else read(pid, name)
     )
-    target = cuda_process("work 1", env={"RANK": "5"})
+    target = cuda_process("work 1", env={"RANK": "5", "WORLD_SIZE": "8"})
     recorder.record(target)
     started = targets.read_identity(target.pid).start_ticks
     assert recorder.rows("SELECT start_ticks, job, rank FROM processes") == [(started, job, 5)]
