@@ -16,7 +16,7 @@ from tests.harness import eventually, run_gpumon
 
 pytestmark = pytest.mark.gpu
 
-LOADS = Path(__file__).with_name("loads.py")
+LOADS = Path(__file__).parent / "jobs" / "loads.py"
 AFTER_SECONDS = 3
 # Only GPM's averages tell the graph from a wait, and a whole window of them takes up to 10 s to come.
 LOAD_SECONDS = {"training": 4, "inference": 4, "memory": 4, "compute": 4, "launches": 4, "graph": 11}

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from gpumon.errors import GpumonError, NotFoundError, UnavailableError
+from gpumon.listing import some
 from gpumon.recording.service.model import TEMPORARY_SECONDS
 from gpumon.recording.service.offer import attaches
-from gpumon.recording.service.selection import some
 from gpumon.recording.session import Progress, TraceRun
 from gpumon.traces.sink import Traced
 from gpumon_cli.client.kept import KeptClient

@@ -3,9 +3,10 @@
 import os
 
 from gpumon.errors import InvalidInputError, NotFoundError
+from gpumon.listing import some
 from gpumon.model import Snapshot
 from gpumon.owners.names import HostPaths
-from gpumon.recording.service.selection import Selection, Selector, select, some
+from gpumon.recording.service.selection import Selection, Selector, select
 from gpumon_cli.sources import require_driver_or_offer_demo
 from gpumon_cli.why.node import AnsweringDaemon
 

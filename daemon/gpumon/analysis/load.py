@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 _BIN_NS = 1_000_000
 _MOST_BINS = 30_000
 _MOST_BINS_OF_ALL_DEVICES, _BINS_OF_EACH_DEVICE = 640_000, 500  # each has that many, if the window does
-_LEAST_COUNTED_RATIO = 0.3  # counters that cover less of the window give way to NVML
+LEAST_COUNTED_RATIO = 0.3  # counters that cover less of the window give way to NVML
 _LEAST_EDGE_NS = 500_000_000  # a shorter one may be only the wait for the first or the last snapshot
 
 
@@ -100,7 +100,7 @@ def load_of(trace: Trace, device: Device) -> GpuLoad | None:
     lengths = counters.duration
     counted = spread(lengths)
     weights = _time_inside(times, lengths, start, end)
-    has_counters = counted.sum() > _LEAST_COUNTED_RATIO * (end - start)
+    has_counters = counted.sum() > LEAST_COUNTED_RATIO * (end - start)
 
     def reading(name: str) -> float | None:
         series = trace.readings.get((device.id, name))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpumon.errors import InvalidInputError, NotFoundError
+from gpumon.listing import some
 from gpumon.traces import database, sqlite_file
 from gpumon.traces.errors import InvalidTraceError, MissingTraceError, TraceTooLargeError
 from gpumon.traces.foreign import refuse_foreign_database
@@ -121,6 +122,5 @@ def select(
 def _require(what: str, wanted: Collection[int], present: Sequence[int]) -> None:
     for number in wanted:
         if number not in present:
-            listed = ", ".join(map(str, present[:_MOST_LISTED])) or "none"
-            more = f", and {len(present) - _MOST_LISTED:,} more" * (len(present) > _MOST_LISTED)
-            raise NotFoundError(f"the trace has no {what} {number}; it has {listed}{more}")
+            listed = some(present, most=_MOST_LISTED) or "none"
+            raise NotFoundError(f"the trace has no {what} {number}; it has {listed}")

@@ -10,22 +10,7 @@ import threading
 import time
 
 import torch
-
-
-def train():
-    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 8).cuda()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    batch = torch.randn(32, 512, 1024, device="cuda")
-
-    def step():
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = (model(batch) - batch).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+from loads import training
 
 
 def launches():
@@ -54,7 +39,7 @@ def answer():
     os._exit(0)
 
 
-step = {"train": train, "launches": launches, "products": products, "hold": hold}[
+step = {"train": training, "launches": launches, "products": products, "hold": hold}[
     sys.argv[1] if sys.argv[1:] else "train"
 ]()
 progress = (0, time.monotonic())

@@ -98,14 +98,13 @@ class Calls:
 
 def calls_of(trace: Trace) -> Calls:
     work = trace.gpu[trace.doing(trace.gpu, lambda op: op.communicates)]
-    processes = {each.id: each for each in trace.processes}
     signatures: defaultdict[Signature, int] = numbering()
     members: defaultdict[tuple[int, int | None], int] = numbering()
     pairs, pair = np.unique(work.lane.astype(np.int64) << 32 | work.operation, return_inverse=True)
     rows = []
     for key in pairs.tolist():
         lane, operation = trace.lanes[key >> 32], trace.operations[key & 0xFFFFFFFF]
-        process = processes.get(lane.process) or TraceProcess(lane.process, lane.process)
+        process = trace.processes_by_id.get(lane.process) or TraceProcess(lane.process, lane.process)
         signature, call = _signature(operation, process), operation.collective
         # Each rank counts its sends and receives with all its peers together.
         is_numbered = signature.group is not None and signature.kind is not CollectiveKind.SEND_RECEIVE

@@ -58,6 +58,11 @@ class JobEvidence:
         return self.gpus[place] if self.job.ranks[place].has_own_gpu else None
 
     @cached_property
+    def own_gpus(self) -> dict[int, GpuUse]:
+        """By place, for the ranks that have one."""
+        return {place: gpu for place in range(len(self.job.ranks)) if (gpu := self.own_gpu(place))}
+
+    @cached_property
     def handicaps(self) -> dict[int, Handicap]:
         """By device id."""
         working = (id for id, use in self._uses.items() if use and use.busy_ratio >= FULL_RATIO)

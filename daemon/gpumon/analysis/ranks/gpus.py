@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumon.analysis.intervals import Spans, merge
-from gpumon.analysis.load import Floats
+from gpumon.analysis.load import LEAST_COUNTED_RATIO, Floats
 from gpumon.health.stalls import FULL_RATIO, QUIET_MEMORY_RATIO, QUIET_SM_RATIO, QUIET_UNIT_RATIO
 from gpumon.traces.model import Integers, Mask, Trace
 from gpumon.traces.sampled import COUNTERS, MILLION, UNKNOWN
@@ -15,7 +15,6 @@ from gpumon.traces.schema import Device
 
 PARTS = 3  # of the window, in each of which an effect must show
 _IDLE_RATIO = 0.05
-_LEAST_COUNTED_RATIO = 0.3
 _LEAST_WORKING_RATIO = 0.01  # of the counters' samples; a rank that exits makes fewer active
 _SLOWER_RATIO = 0.9  # of its peers' clock or power limit
 _HEAT = ("software_thermal", "hardware_thermal")
@@ -62,7 +61,7 @@ def _by_counters(trace: Trace, device: Device) -> GpuUse | None:
     rows = trace.samples[COUNTERS].where("device", device.id)
     rows = rows.only((rows.duration > 0) & (rows["engine_ppm"] != UNKNOWN) & (rows["sm_ppm"] != UNKNOWN))
     lengths = rows.duration
-    if lengths.sum() <= _LEAST_COUNTED_RATIO * (trace.end - trace.start) or len(rows) < PARTS:
+    if lengths.sum() <= LEAST_COUNTED_RATIO * (trace.end - trace.start) or len(rows) < PARTS:
         return None
     engine, sm = rows["engine_ppm"] / MILLION, rows["sm_ppm"] / MILLION
     memory = rows["dram_read_ppm"].clip(0) + rows["dram_write_ppm"].clip(0)

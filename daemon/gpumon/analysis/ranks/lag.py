@@ -12,6 +12,7 @@ from gpumon.analysis.load import Floats
 from gpumon.analysis.ranks.evidence import JobEvidence, RankStretches
 from gpumon.analysis.ranks.gpus import GpuUse
 from gpumon.analysis.ranks.stands import Stance
+from gpumon.analysis.starvation.causes import STARVED_RATIO
 from gpumon.analysis.starvation.cpu import CpuUse, cpu_use
 from gpumon.health.stalls import FULL_RATIO, QUIET_SM_RATIO
 from gpumon.traces.model import Mask
@@ -21,7 +22,7 @@ _CHANCE_ROUNDS = 2  # so many long waits may be a collection of garbage, or a pr
 _ROUNDS_A_PART, _MOST_PARTS = 4, 8
 _LEAST_DEVIATIONS = 3
 _MOST_STAGES = 32
-_STARVED_RATIO, _MORE_STARVED_RATIO = 0.3, 0.2
+_MORE_STARVED_RATIO = 0.2
 _ASLEEP_RATIO = 0.8
 _ONE_LINE_RATIO = 0.7  # ranks that wait do so at one line, and their own work is spread over many
 _MANY_VISITS = 6
@@ -157,7 +158,7 @@ def starved_cpu(evidence: JobEvidence, lag: Lag) -> CpuUse | None:
     own, theirs = (cpu_use(evidence.trace, [rank.process, *rank.helpers]) for rank in ranks)
     if not own or own.waiting < lag.ratio / 2:
         return None
-    least = max(_STARVED_RATIO, (theirs.starved_ratio if theirs else 0) + _MORE_STARVED_RATIO)
+    least = max(STARVED_RATIO, (theirs.starved_ratio if theirs else 0) + _MORE_STARVED_RATIO)
     return own if own.starved_ratio >= least else None
 
 
@@ -273,7 +274,7 @@ def _typical_length(spans: Spans) -> float:
 
 def _by_idleness(evidence: JobEvidence) -> Lag | None:
     """A GPU that is idler than its peers while it gets as much done is the one that they wait for."""
-    gpus = {place: gpu for place in range(len(evidence.job.ranks)) if (gpu := evidence.own_gpu(place))}
+    gpus = evidence.own_gpus
     if not (found := _apart(list(gpus), np.array([1 - gpu.busy_ratio for gpu in gpus.values()]))):
         return None
     lag = Lag(*found, measured_by="nvml")
@@ -289,7 +290,7 @@ def _by_idleness(evidence: JobEvidence) -> Lag | None:
 
 def _by_clocks(evidence: JobEvidence) -> Lag | None:
     """Every rank's stacks and utilization look alike when one GPU is slow. Its clock bounds the cost."""
-    gpus = {place: gpu for place in range(len(evidence.job.ranks)) if (gpu := evidence.own_gpu(place))}
+    gpus = evidence.own_gpus
     clocks = {
         place: handicap.clock_ratio
         for place, gpu in gpus.items()

@@ -167,7 +167,7 @@ def _comparable_work(evidence: JobEvidence, stretches: Sequence[RankStretches | 
     if len(sampled_ranks(evidence)) == len(everyone):
         work: Floats = evidence.shares(everyone) @ (evidence.stands.stances() <= Stance.PLAIN)
         return work * (not is_hidden(evidence, int(work.argmax()), LEAST_LAG_RATIO))
-    gpus = [gpu for place in everyone if (gpu := evidence.own_gpu(place))]
+    gpus = evidence.own_gpus.values()
     return np.array([gpu.busy_ratio for gpu in gpus]) if len(gpus) == len(everyone) else None
 
 

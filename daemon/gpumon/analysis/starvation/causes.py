@@ -26,7 +26,7 @@ from gpumon.traces.schema import Device
 
 # A sound job leaves its GPU this idle, between its kernels and at the ends of its steps.
 NORMAL_IDLE_RATIO = 0.10
-_STARVED_RATIO = 0.3
+STARVED_RATIO = 0.3
 _IO_THREADS = 0.2
 _CALLEE_RATIO = 0.9
 _CACHED_CURES = 4096
@@ -134,7 +134,7 @@ class Starvation(NamedTuple):
         if not self.cpu:
             return 0.0
         ratio = min(self.cpu.starved_ratio, self.cpu.waiting / (self.load.summary.idle_ratio or 1))
-        return ratio if ratio >= _STARVED_RATIO else 0.0
+        return ratio if ratio >= STARVED_RATIO else 0.0
 
     def _cpu_hit(self, starved: float) -> RuleHit:
         assert self.cpu

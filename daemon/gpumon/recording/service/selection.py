@@ -6,14 +6,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, NamedTuple
 
+from gpumon.listing import some
 from gpumon.model import Process, Snapshot
 from gpumon.owners.holders import is_computing
 from gpumon.owners.host import sees_host_pids
 from gpumon.owners.names import HostPaths, pod_named
 from gpumon.recording.service.slurm_ids import SlurmJobId
 from gpumon.recording.service.unlisted import HostTask, ProcessTree
-
-_MOST_LISTED = 8
 
 
 class Selector(NamedTuple):
@@ -187,9 +186,3 @@ def _present(workers: Iterable[Process]) -> tuple[str, ...]:
         workload = f"job {each.slurm_job}" if each.slurm_job else each.pod and f"pod {_pod_of(each)}"
         by_owner[f"{each.user} in {workload}" if workload else str(each.user)].append(str(each.pid))
     return tuple(f"{owner} has {some(pids, ' ')}" for owner, pids in by_owner.items())
-
-
-def some(items: Sequence[str], between: str) -> str:
-    """The first few, and the number of the rest."""
-    more = [f"and {len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
-    return between.join([*items[:_MOST_LISTED], *more])

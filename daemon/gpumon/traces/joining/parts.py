@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from gpumon.listing import some
 from gpumon.traces.model import Trace, TraceProcess
 from gpumon.traces.schema import OWN_HOST, HostClock
 
@@ -66,9 +67,7 @@ class TracePart:
 
 
 def some_names(items: Iterable[object], between: str = ", ") -> str:
-    every = list(map(str, items))
-    more = [f"and {len(every) - _MOST_NAMED:,} more"] if len(every) > _MOST_NAMED else []
-    return between.join(every[:_MOST_NAMED] + more)
+    return some(items, between, _MOST_NAMED)
 
 
 def file_names(parts: Iterable[TracePart]) -> str:
