@@ -15,6 +15,7 @@ from gpumon.errors import GpumonError, UnavailableError
 from gpumon.model import Snapshot
 from gpumon.sampling.schedule import Ticker
 from gpumon.sampling.source import Source
+from gpumon.sampling.wakeup import Wakeup
 
 if TYPE_CHECKING:
     from gpumon_cli.client import Client
@@ -32,7 +33,7 @@ class NodeSource:
     def __init__(self, interval: float, open_nvml: Callable[[], Source], sockets: Sequence[str]) -> None:
         self._interval, self._open_nvml, self._sockets = interval, open_nvml, sockets
         self._ticker = Ticker(interval)
-        self._closed = threading.Event()
+        self._closed = Wakeup()
         self._switching = threading.Lock()
         self._nvml: Source | None = None
         self._daemon_interval = interval

@@ -1,10 +1,10 @@
 """A source whose snapshots are there for the asking: a daemon's, or a recording's."""
 
-import threading
 from collections.abc import Callable
 
 from gpumon.model import Snapshot
 from gpumon.sampling.schedule import Ticker
+from gpumon.sampling.wakeup import Wakeup
 
 
 class PolledSource:
@@ -12,7 +12,7 @@ class PolledSource:
 
     def __init__(self, fetch: Callable[[], Snapshot], interval: float, client: object = None) -> None:
         self._fetch, self._ticker, self.client = fetch, Ticker(interval), client
-        self._closed = threading.Event()
+        self._closed = Wakeup()
 
     def read(self) -> Snapshot:
         self._closed.wait(self._ticker.remaining())

@@ -13,6 +13,7 @@ from gpumon.model import Driver, Gpu, Snapshot
 from gpumon.sampling.quarantine import LONGEST_RETRY_SECONDS, Quarantine
 from gpumon.sampling.roster import Roster
 from gpumon.sampling.schedule import EVERYTHING, SHORTEST_WINDOW_SECONDS, Plan, Ticker
+from gpumon.sampling.wakeup import Wakeup
 from gpumon.sampling.worker.process import MOST_ABANDONED, WorkerDied, Workers
 from gpumon.sampling.worker.protocol import Down, Hello, Query, ReadRequest, Reply, Tally
 
@@ -62,7 +63,7 @@ class Supervisor:
         self._asked_at: dict[int, float] = {}  # the GPUs that owe a reply
         self._retry_at, self._retry_delay = 0.0, 0.5
         self._lock = threading.RLock()
-        self._closed, self._wake = threading.Event(), threading.Event()
+        self._closed, self._wake = threading.Event(), Wakeup()
         self._ready = self._acquiring = False
         self.tally = Tally()
 
