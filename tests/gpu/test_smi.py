@@ -88,11 +88,12 @@ def shape(text):
 
 
 def agree(theirs, ours, name=""):
-    if theirs == ours or FLICKERING.search(name + theirs):
+    labelled = f"{name} {theirs}"
+    if theirs == ours or FLICKERING.search(labelled):
         return True
-    if UNEXPOSED.search(name + theirs):
+    if UNEXPOSED.search(labelled):
         return "N/A" in ours
-    noise = next((limit for pattern, limit in NOISE.items() if re.search(pattern, f"{name} {theirs}")), 0)
+    noise = next((limit for pattern, limit in NOISE.items() if re.search(pattern, labelled)), 0)
     numbers = zip(NUMBER.finditer(theirs), NUMBER.finditer(ours), strict=False)
     return shape(theirs) == shape(ours) and all(abs(float(a[0]) - float(b[0])) <= noise for a, b in numbers)
 
