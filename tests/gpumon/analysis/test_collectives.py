@@ -216,7 +216,7 @@ def test_a_recording_of_our_own_gives_the_planted_delay(tmp_path):
 def test_real_ranks_that_take_turns_on_one_gpu_are_matched(tmp_path):
     """Their kernels end milliseconds apart. The pipeline's window holds too few sends to be sure of any."""
     with tarfile.open(RECORDINGS) as archive:
-        archive.extractall(tmp_path, [each for each in archive if "-kernels" in each.name], filter="data")
+        archive.extractall(tmp_path, [each for each in archive if "-kernels" in each.name])
     balanced, slow, pipeline = (
         load(tmp_path / f"{name}-kernels.gpumon") for name in ("balanced", "forward-1", "pipeline")
     )

@@ -28,7 +28,7 @@ SOUND = ("balanced", "balanced-kernels", "checkpoint-0", "pipeline", "pipeline-k
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with tarfile.open(RECORDINGS) as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     return cache(lambda name: select(load(folder / f"{name}.gpumon")))
 
 

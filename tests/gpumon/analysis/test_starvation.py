@@ -25,7 +25,7 @@ PREPARE = [MAIN, ("/job/train.py", "prepare", 20)]
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("why")
     with tarfile.open(RECORDINGS) as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     return lambda name: folder / f"{name}.gpumon"
 
 

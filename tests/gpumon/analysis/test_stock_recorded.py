@@ -16,7 +16,7 @@ from tests.gpumon.analysis.traces import REAL
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
     with tarfile.open(REAL / "stock.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     return folder
 
 

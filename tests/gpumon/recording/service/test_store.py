@@ -68,7 +68,7 @@ def test_what_a_killed_recorder_left_in_its_log_is_in_the_file_served(store, tmp
 
 def test_traces_stored_by_the_first_release_become_private_and_open_whole(tmp_path):
     with tarfile.open(VERSION_1) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     folder = tmp_path / "traces"
     for path in (folder, *folder.iterdir()):
         path.chmod(0o755)
