@@ -2,10 +2,13 @@
 
 import fcntl
 import runpy
+import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from gpumon.recording.targets import libraries
+from tests.fakes.compiling import compiled_once
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -44,6 +47,12 @@ def sanitized_agent():
 def build_fakes(folder):
     """Makes `target`, which has CUPTI loaded as PyTorch does, and `bare`, which has not."""
     compiler = ["cc", "-O1", "-w", "-pthread", *build_hook()["include_flags"]()]
+    sources = [Path(__file__), *HERE.glob("*.[ch]"), *FAKES.glob("*.[ch]")]
+    for path in compiled_once("cuda", sources, compiler, partial(compile_fakes, compiler)).iterdir():
+        shutil.copy(path, folder)
+
+
+def compile_fakes(compiler, folder):
     driver, cupti = folder / "libcuda.so.1", folder / "libcupti.so.13"
     program = [*HERE.glob("*.c"), "-Wl,--no-as-needed,-rpath,$ORIGIN", "-ldl", driver]
     for output, inputs in {
