@@ -1,10 +1,11 @@
 """A job's page in a real browser."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from gpumon.jobs.model import JobGpu, JobNode
 from gpumon_exporters.job.page import render
+from tests.exporters.browser import chromium
 from tests.fakes.job_documents import SECONDS, START, hostile, job, troubled
 
 expect.set_options(timeout=30_000)
@@ -16,9 +17,8 @@ PAINTED = """canvas => {
 
 @pytest.fixture(scope="module")
 def browser(program):
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)
+    with chromium(program) as browser:
+        yield browser
 
 
 @pytest.fixture

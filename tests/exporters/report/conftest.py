@@ -1,5 +1,5 @@
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from gpumon.analysis.advice import analyse
 from gpumon.analysis.comparison import NamedReport, compare
@@ -7,6 +7,7 @@ from gpumon.analysis.summary import summarise
 from gpumon.traces.loading import load
 from gpumon.traces.model import Trace
 from gpumon_exporters.report import page, report_of
+from tests.exporters.browser import chromium
 from tests.fakes.pythons import job_folder, python_job  # noqa: F401
 from tests.fakes.targets.fixtures import recorder  # noqa: F401
 from tests.gpumon.analysis.traces import HOSTILE
@@ -16,10 +17,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="package")
 def tab(program):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-gpu", "--disable-quic"]
-        )
+    with chromium(program) as browser:
         yield browser.new_page()
 
 

@@ -2,8 +2,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.exporters.browser import chromium
 from tests.exporters.web import nodes
 from tests.fakes.pythons import job_folder, python_job  # noqa: F401
 from tests.fakes.starved import starved_job  # noqa: F401
@@ -14,11 +15,8 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="package")
 def browser(program):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program("chromium"),
-            args=["--disable-gpu", "--disable-quic", f"--host-resolver-rules=MAP {nodes.NAME} 127.0.0.1"],
-        )
+    with chromium(program, f"--host-resolver-rules=MAP {nodes.NAME} 127.0.0.1") as browser:
+        yield browser
 
 
 @pytest.fixture(scope="package")
