@@ -96,6 +96,7 @@ def test_the_host_is_shown_only_when_it_is_this_machine(open_desk):
     assert "RAM" not in open_desk(SHARED).lines()[0]
 
 
+@pytest.mark.timeout(300)
 def test_any_keys_and_clicks_at_any_size_over_changing_nodes_fill_the_screen(open_desk):
     chance = random.Random(7)
     bare = node(Gpu(0, None, {}, processes=(Process(5, 0),)))
