@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,8 @@ class Draft:
             folder = Path(tempfile.gettempdir()) if closed else self._target.parent
             hidden = folder / f"{_hidden_prefix(self._target)}{os.urandom(6).hex()}.draft"
             self.written = self._target if self.in_place else hidden
+            # Ctrl-C can come before the caller's `with` has begun, or while that is ending.
+            weakref.finalize(self, _remove_quietly, hidden)
             self.written.touch(0o600 if private or old else 0o666, exist_ok=False)
             self._identity = self.written.stat()
         self._inherited = None if private else old
@@ -161,6 +164,11 @@ def remove_abandoned_drafts(path: Path) -> None:
     """Removes what killed writers left. Only for a caller that knows itself to be the path's sole writer."""
     for draft in path.parent.glob(f"{glob.escape(_hidden_prefix(path))}*.draft*"):
         draft.unlink(missing_ok=True)
+
+
+def _remove_quietly(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _hidden_prefix(path: Path) -> str:

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -90,3 +91,33 @@ def test_a_file_mounted_into_a_container_is_written_whole_or_not_at_all(old, sma
         assert (old.read_bytes(), sorted(os.listdir(old.parent))) == (b"longer", ["disk", "file"])
     finally:
         subprocess.run(["umount", old], check=True)
+
+
+INTERRUPTED_AT_EACH_LINE = """
+import itertools, sys
+from pathlib import Path
+from gpumon import draft
+
+def interrupt(frame, event, _):
+    if frame.f_code.co_filename == draft.__file__ and event == "line" and next(lines) == line:
+        raise KeyboardInterrupt
+    return interrupt
+
+path = Path(sys.argv[1])
+for line in itertools.count():
+    lines = itertools.count()
+    sys.settrace(interrupt)
+    try:
+        with draft.write_whole(path, replace=True) as file:
+            file.write(b"new")
+        break
+    except KeyboardInterrupt:
+        assert path.read_bytes() in (b"old", b"new")
+print(line)
+"""
+
+
+def test_no_draft_outlasts_a_program_whichever_line_it_is_interrupted_at(old):
+    lines = subprocess.check_output([sys.executable, "-c", INTERRUPTED_AT_EACH_LINE, old])
+    assert int(lines) > 30
+    assert contents(old.parent) == {"file": b"new"}
