@@ -106,6 +106,7 @@ def test_workloads_are_counted_where_nothing_is_stored(busy, serve, flag):
     assert not list(daemon.folder.rglob("history*"))
 
 
+@pytest.mark.slow
 def test_fifty_kills_each_leave_a_whole_file(busy, tmp_path):
     rng, path, kept = random.Random(1), tmp_path / "state" / FILE_NAME, 0.0
 

@@ -164,6 +164,7 @@ def test_secrets_that_an_earlier_version_stored_are_neither_served_nor_kept(star
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_a_crowd_of_large_reports_takes_little_memory_and_gives_it_back(start, file):
     write_version_1(file, hours(time.time() - 4 * DAY, 1))
     with closing(sqlite3.connect(file)) as db:

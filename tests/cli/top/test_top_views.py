@@ -97,6 +97,7 @@ def test_the_host_is_shown_only_when_it_is_this_machine(open_desk):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_any_keys_and_clicks_at_any_size_over_changing_nodes_fill_the_screen(open_desk):
     chance = random.Random(7)
     bare = node(Gpu(0, None, {}, processes=(Process(5, 0),)))

@@ -86,6 +86,7 @@ def test_replies_about_real_things_fit_the_schema(daemon, operations, check, cud
             assert check(operation.Case(path_parameters=named)).status_code < 300, label
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_5xx_or_a_reply_outside_the_schema(operations, check):
     modes = schemathesis.GenerationMode
     assert {"POST /api/v1/traces", "POST /api/v1/watches", "GET /metrics"} <= operations.keys()

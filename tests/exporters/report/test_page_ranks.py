@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from playwright.sync_api import expect
 
 from gpumon.traces.joining import TraceInput, join
@@ -92,6 +93,7 @@ def test_a_rank_that_was_not_recorded_has_a_row_of_unknown_time(visit, tmp_path)
     expect(page.locator("#rank-detail button")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_one_rank_of_a_thousand_stands_out_on_a_small_page(visit):
     trace = data_parallel(ranks=1024, steps=6, culprit=517, per_host=8).trace()
     page = visit(trace, width=1280, height=800)

@@ -131,6 +131,7 @@ def check_that_the_commands_sources_agree(truth, history, daemon, prometheus):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_each_users_seconds_are_right_on_the_node_and_through_prometheus(
     program, tmp_path, monkeypatch, serve, driver
 ):

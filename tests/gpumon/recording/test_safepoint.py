@@ -192,7 +192,7 @@ def test_a_program_whose_threads_cannot_be_held_is_refused(cuda_process, recorde
     ("victim", "number", "first", "stride"),
     [
         ("holder", signal.SIGKILL, 1, 1),
-        *(("holder", signal.SIGSTOP, first, 3) for first in (1, 2, 3)),
+        *(pytest.param("holder", signal.SIGSTOP, first, 3, marks=pytest.mark.slow) for first in (1, 2, 3)),
         ("program", signal.SIGSTOP, 1, 1),
     ],
 )
