@@ -172,7 +172,8 @@ def test_a_running_thread_is_never_borrowed(cuda_process):
 def test_a_process_that_holds_another_build_of_the_agent_is_refused(cuda_process, recorder, monkeypatch):
     target = cuda_process("work 1")
     recorder.record(target, finalize="never")
-    monkeypatch.setattr("gpumon.recording.targets.attach.client.agent_path", lambda: sanitized_agent()[0])
+    other_build, _ = sanitized_agent()  # compiling it can take longer than the recorder waits
+    monkeypatch.setattr("gpumon.recording.targets.attach.client.agent_path", lambda: other_build)
     with pytest.raises(UnavailableError, match=r"another version of gpumon.*restart it"):
         recorder.record(target)
     assert target.state()["finalized"] == 0
