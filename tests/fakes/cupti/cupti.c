@@ -18,6 +18,10 @@ static CUpti_CallbackFunc callback;
 static atomic_bool callbacks[CUPTI_DRIVER_TRACE_CBID_SIZE];
 static atomic_int in_callback;
 
+/* Unlike the real driver, the fake one lets a forked child launch, and the fork may have come during a flush. */
+static void reset_lock(void) { pthread_mutex_init(&lock, NULL); }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, reset_lock); }
+
 /* What starting and finalizing do: they wait for the GPU, take every lock of malloc, and rewrite the graphs. */
 static void rebuild(void) {
     long calls = fake_gpu.graph_calls;
