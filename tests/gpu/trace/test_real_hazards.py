@@ -6,6 +6,7 @@ Tests whose names end in `alone` need the GPU to themselves.
 import pytest
 
 from gpumon.errors import UnavailableError
+from gpumon.recording.options import DEFAULT_KINDS
 from tests.fakes.targets.fixtures import until
 
 pytestmark = pytest.mark.gpu
@@ -102,6 +103,20 @@ def test_a_running_torch_profiler_is_not_disturbed(workload, recorder):
     with pytest.raises(UnavailableError, match="another profiler"):
         recorder.record(target)
     assert target.do("speed 0.05", "unprofile", "profiled")["median_ns"]
+
+
+@pytest.mark.parametrize("kinds", [DEFAULT_KINDS, DEFAULT_KINDS | {"api"}], ids=["default", "api"])
+def test_a_child_that_is_forked_in_the_window_gets_its_usual_answer_from_cuda(workload, recorder, kinds):
+    """The window is long, so that some of the forks come while the agent flushes."""
+    target = workload("native fork")
+    untraced = target.do("speed 2")
+    assert untraced["wrong"] == 0
+    recorder.start(target, kinds=kinds)
+    traced = target.do("speed 12")
+    print(f"untraced: {untraced}, traced: {traced}")
+    assert recorder.finish().finalized
+    assert traced["steps"] > untraced["steps"]
+    assert target.do("speed 1")["wrong"] == 0
 
 
 def test_a_program_that_exits_in_the_window_exits_cleanly(workload, recorder):

@@ -6,7 +6,9 @@
 #include <cstring>
 #include <cuda.h>
 #include <sched.h>
+#include <sys/wait.h>
 #include <thread>
+#include <unistd.h>
 
 #define CHECK(call) \
     if (cudaError_t error = (call)) fprintf(stderr, "line %d: %s\n", __LINE__, cudaGetErrorName(error)), wrong++
@@ -99,6 +101,21 @@ void build(Counter &counter, int kernels, int instantiations) {
     CHECK(cudaGraphExecDestroy(graph));
 }
 
+// Every child should end as the first one did. The alarm ends one that waits on a lock which was held at the fork.
+// A child queues no work, because the driver might put it into the parent's queues.
+void fork_and_synchronize(cudaStream_t idle) {
+    pid_t child = fork();
+    if (!child) {
+        alarm(2);
+        int of_runtime = cudaStreamSynchronize(idle), of_driver = cuStreamSynchronize(idle);
+        _exit(of_runtime | of_driver << 4);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    static int first = (fprintf(stderr, "the first child ended with status %#x\n", status), status);
+    if (!WIFEXITED(status) || status != first) fprintf(stderr, "a child ended with status %#x\n", status), wrong++;
+}
+
 // A stream of a green context, which is a share of the primary one.
 cudaStream_t green_stream() {
     CUdevResource resource;
@@ -171,6 +188,7 @@ void obey(const char *line) {
     ON("build-large") while (number--) for_ever([](Counter &c) { build(c, 10 * BURST, 6); });
     // It never waits for the GPU, so about a thousand launches are always queued.
     ON("run-ahead") for_ever([](Counter &c) { take_time<<<1, 1, 0, c.stream>>>(1); });
+    ON("fork") for_ever([](Counter &c) { c.clear(), c.add(BURST), c.expect(BURST), fork_and_synchronize(c.stream); });
     ON("speed") measure_speed(atof(line + strlen(word)));
     ON("forget") longest_ms = 0;
     ON("green") first.stream = green_stream();
