@@ -107,13 +107,8 @@ def test_the_gain_is_within_the_bound(folder, job):
 
 @every_job
 def test_the_mended_form_does_not_get_that_finding(folder, job):
-    first, mended = first_finding(folder, job), mended_form(folder, job)
-    again = [each for each in stock.report(folder, mended)["findings"] if each["rule"] == first["rule"]]
-    if mended == "jax-unread":  # it still reads every tenth loss, which can cost over 5 % on a slow host
-        left_seconds = sum(each["max_saving_seconds_per_step"] for each in again)
-        assert left_seconds < 0.2 * first["max_saving_seconds_per_step"]
-    else:
-        assert not again
+    findings = stock.report(folder, mended_form(folder, job))["findings"]
+    assert not [each for each in findings if each["rule"] == first_finding(folder, job)["rule"]]
 
 
 @every_job

@@ -72,7 +72,7 @@ def train(tick):
     batches = prefetched() if "prefetch" in FIXES else (next_batch() for _ in range(10**9))
     for number, batch in enumerate(batches):
         state, loss = train_step(state, *batch)
-        if "unread" not in FIXES or number % 10 == 0:
+        if "unread" not in FIXES or number % 50 == 0:
             history.append(float(loss))
         tick()
 
