@@ -243,12 +243,11 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
     outcome, verdict = judge(before, now, why="too little to tell")
     steady = _steady_mean(baseline), _steady_mean(current)
     by_medians = 1 if instead_of == "same" else baseline.median_seconds / current.median_seconds
-    if (
-        outcome == instead_of
-        or outcome != judge(*steady, why="")[0]
-        or _are_near(steady[0], by_medians * steady[1], _SAME_COUNT_RATIO)
-    ):
+    by_steady = steady[0] / steady[1]
+    if outcome != judge(*steady, why="")[0] or _are_near(by_steady, by_medians, _SAME_COUNT_RATIO):
         return None
+    if outcome == instead_of and not _are_near(by_steady, before / now, _SAME_COUNT_RATIO):
+        return None  # a warm-up would set the size of the change
     medians = (
         "The times are means, since slow steps recur. The median went from "
         f"{duration(baseline.median_seconds)} to {duration(current.median_seconds)}."
@@ -265,15 +264,14 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
 
 
 def _steady_mean(steps: Steps) -> float:
-    """Without a warm-up, and without a stall that came only once."""
+    """Without a warm-up. It is the median unless slow steps recur."""
     least = SLOW_RATIO * steps.median_seconds
     slow = {each.number: each.duration_seconds for each in steps.slowest if each.duration_seconds > least}
     warm_up = list(takewhile(slow.__contains__, count(1)))
-    if len(warm_up) == len(steps.slowest):
-        return steps.median_seconds  # the warm-up may go on past the steps that are listed
-    left_out = slow if len(slow) <= len(warm_up) + 1 else warm_up
-    total = steps.mean_seconds * steps.count - sum(slow[number] for number in left_out)
-    return total / (steps.count - len(left_out))
+    if len(slow) <= len(warm_up) + 1:
+        return steps.median_seconds
+    total = steps.mean_seconds * steps.count - sum(slow[number] for number in warm_up)
+    return total / (steps.count - len(warm_up))
 
 
 def _by_work(whole: float, before: float, ratio: float, doubts: list[str]) -> Pace:

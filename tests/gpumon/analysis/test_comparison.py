@@ -92,6 +92,9 @@ def test_a_difference_within_the_spread_is_no_change(run):
         ([6, 46] * 12, [6] * 10, "4.33× faster: the mean step fell from 26.0 ms to 6.00 ms."),
         ([20] * 16, ([6] * 7 + [118]) * 3, "No clear change: the mean step went from 20.0 ms to 20.0 ms"),
         ([20] * 16, ([6] * 7 + [278]) * 3, "2.00× slower: the mean step rose from 20.0 ms to 40.0 ms."),
+        ([60] * 16, ([6] * 7 + [38]) * 3, "6.00× faster: the mean step fell from 60.0 ms to 10.0 ms."),
+        (([12] * 7 + [108]) * 3, [6] * 16, "4.00× faster: the mean step fell from 24.0 ms to 6.00 ms."),
+        ([6] * 16, ([12] * 7 + [108]) * 3, "4.00× slower: the mean step rose from 6.00 ms to 24.0 ms."),
     ],
 )
 def test_stalls_that_recur_count_though_the_median_hides_them(run, before, after, verdict):
@@ -106,6 +109,16 @@ def test_a_warm_up_or_a_single_stall_does_not_decide(run, stalls):
     comparison = compare(run(after), run([9000] * 10))
     assert (comparison.outcome, comparison.average, comparison.current_seconds) == ("faster", "median", 0.006)
     assert "With the slow steps, the mean went from 9.00 ms" in comparison.explanation
+
+
+@pytest.mark.parametrize(
+    "after",
+    [([20] * 19 + [30]) * 3, [900, *([20] * 7 + [60]) * 3], [6, 20, 20, 20]],
+    ids=["small stalls", "a warm-up beside stalls", "a short step"],
+)
+def test_the_median_stays_where_the_mean_is_no_better(run, after):
+    comparison = compare(run([1000 * each for each in after]), run([200_000] * 10))
+    assert (comparison.average, comparison.speedup_ratio) == ("median", pytest.approx(10))
 
 
 def test_a_step_with_fewer_micro_batches_is_doubted(run):
