@@ -118,7 +118,8 @@ def gpt2(tick):
     model = build(transformers.AutoModelForCausalLM, transformers.GPT2Config(n_layer=6))
     if "padded" in FIXES:
         model.resize_token_embeddings(pad_to_multiple_of=64, mean_resizing=False)
-    learn_language(tick, model, (12, 512), autocast=True)
+    # With a smaller batch, PyTorch's profiler can slow the host until it sets the pace.
+    learn_language(tick, model, (32, 512), autocast=True)
 
 
 def compiled(tick):
