@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count, takewhile
 from math import hypot, inf
 from typing import Literal, NamedTuple
 
-from gpumon.analysis.steps import SLOW_RATIO, Average, Steps
+from gpumon.analysis.steps import Average, Steps
 from gpumon.analysis.summary import Summary, Totals
 from gpumon.analysis.units import duration, percent, size
 
@@ -237,20 +236,18 @@ def _by_steps(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
 
 def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubts: list[str]) -> Pace | None:
     """Where slow steps recur, as when a loader's workers run dry together, the medians may mislead."""
-    before, now = baseline.mean_seconds, current.mean_seconds
+    before, now = baseline.steady_mean_seconds, current.steady_mean_seconds
     error = hypot(*((each.spread_seconds or 0) / each.count**0.5 for each in (baseline, current)))
     judge = partial(_sentence, "the mean step", noise=max(2 * error, before * _UNREPEATED_NOISE_RATIO))
     outcome, verdict = judge(before, now, why="too little to tell")
-    steady = _steady_mean(baseline), _steady_mean(current)
     by_medians = 1 if instead_of == "same" else baseline.median_seconds / current.median_seconds
-    by_steady = steady[0] / steady[1]
-    if outcome != judge(*steady, why="")[0] or _are_near(by_steady, by_medians, _SAME_COUNT_RATIO):
+    if outcome == instead_of == "same" or _are_near(before / now, by_medians, _SAME_COUNT_RATIO):
         return None
-    if outcome == instead_of and not _are_near(by_steady, before / now, _SAME_COUNT_RATIO):
-        return None  # a warm-up would set the size of the change
+    if outcome not in (instead_of, judge(baseline.mean_seconds, current.mean_seconds, why="")[0]):
+        return None  # the change may lie only in which stalls were taken for a warm-up
     medians = (
-        "The times are means, since slow steps recur. The median went from "
-        f"{duration(baseline.median_seconds)} to {duration(current.median_seconds)}."
+        "The times are means without any warm-up or single stall, since the steps are uneven. The median "
+        f"went from {duration(baseline.median_seconds)} to {duration(current.median_seconds)}."
     )
     return Pace(
         outcome,
@@ -261,17 +258,6 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
         current_seconds=now,
         average="mean",
     )
-
-
-def _steady_mean(steps: Steps) -> float:
-    """Without a warm-up. It is the median unless slow steps recur."""
-    least = SLOW_RATIO * steps.median_seconds
-    slow = {each.number: each.duration_seconds for each in steps.slowest if each.duration_seconds > least}
-    warm_up = list(takewhile(slow.__contains__, count(1)))
-    if len(slow) <= len(warm_up) + 1:
-        return steps.median_seconds
-    total = steps.mean_seconds * steps.count - sum(slow[number] for number in warm_up)
-    return total / (steps.count - len(warm_up))
 
 
 def _by_work(whole: float, before: float, ratio: float, doubts: list[str]) -> Pace:

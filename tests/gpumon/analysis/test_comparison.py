@@ -1,4 +1,5 @@
 from dataclasses import replace
+from random import Random
 
 import pytest
 
@@ -95,6 +96,9 @@ def test_a_difference_within_the_spread_is_no_change(run):
         ([60] * 16, ([6] * 7 + [38]) * 3, "6.00× faster: the mean step fell from 60.0 ms to 10.0 ms."),
         (([12] * 7 + [108]) * 3, [6] * 16, "4.00× faster: the mean step fell from 24.0 ms to 6.00 ms."),
         ([6] * 16, ([12] * 7 + [108]) * 3, "4.00× slower: the mean step rose from 6.00 ms to 24.0 ms."),
+        ([60] * 16, ([118] + [6] * 7) * 3, "3.00× faster: the mean step fell from 60.0 ms to 20.0 ms."),
+        ([20, 26, 26] * 8, ([10] * 7 + [150]) * 3, "1.15× slower: the mean step rose from 24.0 ms"),
+        ([46, 46, 6, 46, 46] * 6, [42] * 30, "1.11× slower: the mean step rose from 38.0 ms to 42.0 ms."),
     ],
 )
 def test_stalls_that_recur_count_though_the_median_hides_them(run, before, after, verdict):
@@ -112,13 +116,42 @@ def test_a_warm_up_or_a_single_stall_does_not_decide(run, stalls):
 
 
 @pytest.mark.parametrize(
-    "after",
-    [([20] * 19 + [30]) * 3, [900, *([20] * 7 + [60]) * 3], [6, 20, 20, 20]],
-    ids=["small stalls", "a warm-up beside stalls", "a short step"],
+    "lengths",
+    [
+        ([20] * 19 + [30]) * 3,
+        [6, 20, 20, 20],
+        [20] * 20 + [2000, 25] + [20] * 18,
+        [30, 900, 300, 100, 60, 40] + [20] * 34,
+        [20, 900, 300] + [20] * 37,
+        [60] * 15 + [20] * 25,
+    ],
+    ids=["small stalls", "a short step", "a stall and jitter", "a warm-up", "a late one", "a long one"],
 )
-def test_the_median_stays_where_the_mean_is_no_better(run, after):
-    comparison = compare(run([1000 * each for each in after]), run([200_000] * 10))
-    assert (comparison.average, comparison.speedup_ratio) == ("median", pytest.approx(10))
+def test_the_median_stays_where_the_mean_is_no_better(run, lengths):
+    uneven, even = run([1000 * each for each in lengths]), run([10_000] * 40)
+    for comparison, speedup in (compare(even, uneven), 2), (compare(uneven, even), 0.5):
+        assert (comparison.average, comparison.speedup_ratio) == ("median", pytest.approx(speedup))
+
+
+def test_the_same_stalls_at_other_places_are_no_change(run):
+    early, late = ([100_000] + [10_000] * 9) * 2, ([10_000] * 9 + [100_000]) * 2
+    assert compare(run(late), run(early)).outcome == compare(run(early), run(late)).outcome == "same"
+
+
+def test_the_parts_of_a_mean_step_leave_out_the_warm_up_too(run):
+    comparison = compare(run([6000] * 10), run([900_000, *([6000] * 7 + [118_000]) * 3]))
+    parts = comparison.baseline_steps.breakdown_by(comparison.average)
+    assert parts.compute_seconds + parts.idle_seconds == pytest.approx(comparison.baseline_seconds)
+    assert comparison.baseline_seconds == pytest.approx(0.02)
+
+
+def test_one_stall_among_steps_that_jitter_never_sets_the_speed_up(run):
+    random = Random(0)
+    baseline = run([20_000] * 40)
+    for _ in range(20):
+        lengths = [round(10_000 * random.lognormvariate(0, 0.1)) for _ in range(40)]
+        lengths[random.randrange(40)] = 400_000
+        assert compare(run(lengths), baseline).speedup_ratio == pytest.approx(2, rel=0.1)
 
 
 def test_a_step_with_fewer_micro_batches_is_doubted(run):

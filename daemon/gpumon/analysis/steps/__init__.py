@@ -18,6 +18,7 @@ StepSource = Literal["marks", "period"]
 Average = Literal["median", "mean"]
 SLOW_RATIO = 1.2  # of the median, from which a step stands out
 _SLOWEST = 5
+_WARM_UP_RATIO = 0.2  # of the steps, or more for as long as they stay slow
 _LEAST_PROCESS_RATIO = 0.1  # of the busiest process's GPU time; a helper's loop is not the job's step
 _LONGER_PERIOD_RATIO = 1.5
 
@@ -57,17 +58,18 @@ class Steps:
     count: int
     median_seconds: float
     mean_seconds: float
+    steady_mean_seconds: float  # without a warm-up or a single stall
     min_seconds: float
     max_seconds: float
     p10_seconds: float
     p90_seconds: float
     spread_seconds: float | None  # between the quartiles; one step has none
     breakdown: Breakdown  # of the median step
-    mean_breakdown: Breakdown
+    steady_mean_breakdown: Breakdown
     slowest: list[StepInstance]
 
     def breakdown_by(self, average: Average | None) -> Breakdown:
-        return self.mean_breakdown if average == "mean" else self.breakdown
+        return self.steady_mean_breakdown if average == "mean" else self.breakdown
 
 
 @once_per_trace
@@ -119,10 +121,19 @@ def summarise_steps(trace: Trace) -> Steps | None:
     return None
 
 
+def _steady(lengths: Integers) -> Integers:
+    """The steps whose length recurs after the warm-up, so that a loader's stalls are among them."""
+    first_usual = int(np.argmax(lengths <= SLOW_RATIO * np.median(lengths)))
+    later = np.sort(lengths[max(first_usual, int(_WARM_UP_RATIO * len(lengths))) :])
+    recurring = later[1:-1] if len(later) > 2 else later
+    return np.flatnonzero((recurring[0] / SLOW_RATIO <= lengths) & (lengths <= recurring[-1] * SLOW_RATIO))
+
+
 def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
     lengths, parts = np.diff(steps.edges), divide(trace, device, steps.spans)
     order, count = np.argsort(-lengths, kind="stable"), len(lengths)
     p10, p25, p75, p90 = np.percentile(lengths, (10, 25, 75, 90))
+    steady = _steady(lengths)
 
     def breakdown(chosen: Integers | int) -> Breakdown:
         return Breakdown(**{name: seconds(np.mean(times[chosen])) for name, times in parts.items()})
@@ -134,13 +145,14 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
         count=count,
         median_seconds=seconds(steps.median_ns),
         mean_seconds=seconds(lengths.mean()),
+        steady_mean_seconds=seconds(lengths[steady].mean()),
         min_seconds=seconds(lengths.min()),
         max_seconds=seconds(lengths.max()),
         p10_seconds=seconds(p10),
         p90_seconds=seconds(p90),
         spread_seconds=seconds(p75 - p25) if count > 1 else None,
         breakdown=breakdown(order[(count - 1) // 2 : count // 2 + 1]),
-        mean_breakdown=breakdown(order),
+        steady_mean_breakdown=breakdown(steady),
         slowest=[
             StepInstance(
                 number=at + 1,
