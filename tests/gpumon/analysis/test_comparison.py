@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import combinations
 from random import Random
 
 import pytest
@@ -133,6 +134,24 @@ def test_the_median_stays_where_the_mean_is_no_better(run, lengths):
         assert (comparison.average, comparison.speedup_ratio) == ("median", pytest.approx(speedup))
 
 
+@pytest.mark.parametrize("lengths", [[54, 6, 6, 54], [54, 54, 6, 6, 6, 54]])
+def test_half_of_the_steps_are_never_taken_for_a_warm_up_and_a_stall(run, lengths):
+    comparison = compare(run([1000 * each for each in lengths]), run([300_000] * 10))
+    assert comparison.verdict == "10.00× faster: the step fell from 300 ms to 30.0 ms."
+
+
+def test_steps_that_take_the_gpu_no_time_can_be_compared(run, tmp_path):
+    """The host runs ahead, and skips the two steps in the middle."""
+    trace = Writer(tmp_path / "skipped.gpumon")
+    for step in range(4):
+        trace.range(100 * step, 100, "step")
+    for number, (launch, start) in enumerate([(10, 20), (310, 5000)], 1):
+        trace.call(launch, 5, "cudaLaunchKernel", number)
+        trace.kernel(start, 4980, "gemm", correlation=number)
+    comparison = compare(report(trace.load(end=10_000)), run([25_000] * 10))
+    assert comparison.speedup_ratio == pytest.approx(10, rel=0.01)
+
+
 def test_the_same_stalls_at_other_places_are_no_change(run):
     early, late = ([100_000] + [10_000] * 9) * 2, ([10_000] * 9 + [100_000]) * 2
     assert compare(run(late), run(early)).outcome == compare(run(early), run(late)).outcome == "same"
@@ -152,6 +171,15 @@ def test_one_stall_among_steps_that_jitter_never_sets_the_speed_up(run):
         lengths = [round(10_000 * random.lognormvariate(0, 0.1)) for _ in range(40)]
         lengths[random.randrange(40)] = 400_000
         assert compare(run(lengths), baseline).speedup_ratio == pytest.approx(2, rel=0.1)
+
+
+def test_any_two_runs_compare_alike_in_both_directions(run):
+    random = Random(0)
+    runs = [run(random.choices([6000, 7000, 20_000, 90_000], k=random.randint(2, 12))) for _ in range(20)]
+    for one, other in combinations(runs, 2):
+        forwards, backwards = compare(one, other), compare(other, one)
+        assert {forwards.outcome, backwards.outcome} in ({"same"}, {"faster", "slower"})
+        assert forwards.speedup_ratio * backwards.speedup_ratio == pytest.approx(1)
 
 
 def test_a_step_with_fewer_micro_batches_is_doubted(run):

@@ -126,7 +126,8 @@ def _steady(lengths: Integers) -> Integers:
     first_usual = int(np.argmax(lengths <= SLOW_RATIO * np.median(lengths)))
     later = np.sort(lengths[max(first_usual, int(_WARM_UP_RATIO * len(lengths))) :])
     recurring = later[1:-1] if len(later) > 2 else later
-    return np.flatnonzero((recurring[0] / SLOW_RATIO <= lengths) & (lengths <= recurring[-1] * SLOW_RATIO))
+    longest = max(recurring[-1], np.percentile(lengths, 50, method="higher"))  # the median step is steady
+    return np.flatnonzero((recurring[0] / SLOW_RATIO <= lengths) & (lengths <= longest * SLOW_RATIO))
 
 
 def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
