@@ -1,8 +1,7 @@
 """The time that two traces took for the same thing: a step, or else the same work."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from math import hypot, inf
+from math import hypot, inf, log
 from typing import Literal, NamedTuple
 
 from gpumon.analysis.steps import Average, Steps
@@ -13,6 +12,7 @@ Basis = Literal["steps", "work"]
 Outcome = Literal["faster", "slower", "same", "unknown"]
 _LEAST_CHANGE_RATIO = 0.01
 _UNREPEATED_NOISE_RATIO = 0.03  # for a time that was measured once, and so has no spread
+_CHANCE_ERRORS = 3  # about two standard errors of the difference between two means
 _SAME_COUNT_RATIO = 1.1
 _OTHER_STEP_RATIO = 1.5
 _LEAST_SHARED_RATIO = 0.05
@@ -216,11 +216,8 @@ def _by_steps(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
     outcome, verdict = _sentence("the step", before, now, noise=max(spread, least), why=why)
     if not is_single and (pace := _by_mean_step(current, baseline, instead_of=outcome, doubts=doubts)):
         return pace
-    if not _are_near(baseline.mean_seconds / current.mean_seconds, before / now, _SAME_COUNT_RATIO):
-        doubts.append(
-            f"The step times are medians. With the slow steps, the mean went from "
-            f"{duration(baseline.mean_seconds)} to {duration(current.mean_seconds)}."
-        )
+    if means := _all_steps(current, baseline, unless_near=before / now):
+        doubts += ["The step times are medians.", *means]
     if is_single:
         doubts.append("One step says nothing of how steps vary, so record several.")
     return Pace(
@@ -238,26 +235,37 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
     """Where slow steps recur, as when a loader's workers run dry together, the medians may mislead."""
     before, now = baseline.steady_mean_seconds, current.steady_mean_seconds
     error = hypot(*((each.spread_seconds or 0) / each.count**0.5 for each in (baseline, current)))
-    judge = partial(_sentence, "the mean step", noise=max(2 * error, before * _UNREPEATED_NOISE_RATIO))
-    outcome, verdict = judge(before, now, why="too little to tell")
+    noise = max(2 * error, before * _UNREPEATED_NOISE_RATIO)
+    if instead_of != ("faster" if now < before else "slower"):
+        # An unchanged job stalls alike in both traces, so the calmer one says how far chance moves the mean.
+        noise = max(noise, _CHANCE_ERRORS * min(baseline.steady_error_seconds, current.steady_error_seconds))
+    outcome, verdict = _sentence("the mean step", before, now, noise=noise, why="too little to tell")
     by_medians = 1 if instead_of == "same" else baseline.median_seconds / current.median_seconds
     if outcome == instead_of == "same" or _are_near(before / now, by_medians, _SAME_COUNT_RATIO):
         return None
-    if outcome not in (instead_of, judge(baseline.mean_seconds, current.mean_seconds, why="")[0]):
-        return None  # the change may lie only in which stalls were taken for a warm-up
+    by_all = baseline.mean_seconds / current.mean_seconds
+    if abs(log(by_all / by_medians)) < abs(log(by_all * now / before)):
+        return None  # the change may lie only in which stalls were taken for one-offs
     medians = (
-        "The times are means without any warm-up or single stall, since the steps are uneven. The median "
-        f"went from {duration(baseline.median_seconds)} to {duration(current.median_seconds)}."
+        "The times are means without one-off steps, since slow steps recur. The median went from "
+        f"{duration(baseline.median_seconds)} to {duration(current.median_seconds)}."
     )
     return Pace(
         outcome,
         verdict,
-        [*doubts, medians],
+        [*doubts, medians, *_all_steps(current, baseline, unless_near=before / now)],
         basis="steps",
         baseline_seconds=before,
         current_seconds=now,
         average="mean",
     )
+
+
+def _all_steps(current: Steps, baseline: Steps, *, unless_near: float) -> list[str]:
+    before, now = baseline.mean_seconds, current.mean_seconds
+    if _are_near(before / now, unless_near, _SAME_COUNT_RATIO):
+        return []
+    return [f"The mean of all steps went from {duration(before)} to {duration(now)}."]
 
 
 def _by_work(whole: float, before: float, ratio: float, doubts: list[str]) -> Pace:

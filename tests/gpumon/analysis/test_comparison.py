@@ -113,7 +113,7 @@ def test_a_warm_up_or_a_single_stall_does_not_decide(run, stalls):
     after = [200_000 if number in stalls else 6000 for number in range(40)]
     comparison = compare(run(after), run([9000] * 10))
     assert (comparison.outcome, comparison.average, comparison.current_seconds) == ("faster", "median", 0.006)
-    assert "With the slow steps, the mean went from 9.00 ms" in comparison.explanation
+    assert "The mean of all steps went from 9.00 ms" in comparison.explanation
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,19 @@ def test_a_warm_up_or_a_single_stall_does_not_decide(run, stalls):
         [30, 900, 300, 100, 60, 40] + [20] * 34,
         [20, 900, 300] + [20] * 37,
         [60] * 15 + [20] * 25,
+        [3000, *([20] * 8 + [300]) * 2] + [20] * 21,
+        [900, 20, 400] + [20] * 27 + [400] + [20] * 9,
     ],
-    ids=["small stalls", "a short step", "a stall and jitter", "a warm-up", "a late one", "a long one"],
+    ids=[
+        "small stalls",
+        "a short step",
+        "a stall and jitter",
+        "a warm-up",
+        "a late one",
+        "a long one",
+        "recompiles",
+        "a warm-up and a stall",
+    ],
 )
 def test_the_median_stays_where_the_mean_is_no_better(run, lengths):
     uneven, even = run([1000 * each for each in lengths]), run([10_000] * 40)
@@ -152,6 +163,51 @@ def test_steps_that_take_the_gpu_no_time_can_be_compared(run, tmp_path):
     assert comparison.speedup_ratio == pytest.approx(10, rel=0.01)
 
 
+def stalled(count, usual, stalls):
+    """`stalls` has the milliseconds of some steps, by their numbers."""
+    return [1000 * stalls.get(number, usual) for number in range(1, count + 1)]
+
+
+@pytest.mark.parametrize(
+    "stalls", [{8: 150, 16: 150, 24: 200}, {4: 170, 12: 130, 20: 180}, {2: 220, 15: 260}]
+)
+def test_stalls_that_recur_need_not_be_equally_long(run, stalls):
+    lengths = stalled(25, 10, stalls)
+    comparison = compare(run([24_000] * 25), run(lengths))
+    assert (comparison.outcome, comparison.average) == ("faster", "mean")
+    assert comparison.speedup_ratio == pytest.approx(sum(lengths) / 25 / 24_000)
+
+
+def test_a_loader_whose_stalls_vary_is_measured_by_its_mean(run):
+    random, even = Random(0), run([25_000] * 32)
+    for _ in range(20):
+        numbers = range(random.randint(1, 8), 33, 8)
+        lengths = stalled(32, 10, {each: random.randint(110, 230) for each in numbers})
+        assert compare(even, run(lengths)).baseline_seconds == pytest.approx(sum(lengths) / 32e6)
+
+
+def test_checkpoints_that_recur_in_only_one_trace_do_not_swell_the_speed_up(run):
+    before, after = stalled(100, 50, {30: 1050, 80: 1050}), stalled(100, 40, {1: 1040, 51: 1040})
+    comparison = compare(run(after), run(before))
+    assert (comparison.average, comparison.speedup_ratio) == ("median", pytest.approx(1.25))
+
+
+def test_a_window_that_holds_one_stall_more_is_no_change(run):
+    job = ([10_000] * 7 + [90_000]) * 4
+    for first in range(8):
+        assert compare(run(job[first : first + 20]), run(job[:20])).outcome == "same"
+
+
+def test_shorter_steps_between_the_same_stalls_are_a_change(run):
+    before, after = ([50_000] * 7 + [450_000]) * 4, ([35_000] * 7 + [435_000]) * 4
+    assert compare(run(after), run(before)).verdict.startswith("1.18× faster: the mean step fell")
+
+
+def test_fewer_stalls_are_a_change_in_a_long_trace(run):
+    before, after = ([10_000] * 3 + [90_000]) * 60, ([10_000] * 15 + [90_000]) * 15
+    assert compare(run(after), run(before)).verdict.startswith("2.00× faster: the mean step fell")
+
+
 def test_the_same_stalls_at_other_places_are_no_change(run):
     early, late = ([100_000] + [10_000] * 9) * 2, ([10_000] * 9 + [100_000]) * 2
     assert compare(run(late), run(early)).outcome == compare(run(early), run(late)).outcome == "same"
@@ -162,6 +218,7 @@ def test_the_parts_of_a_mean_step_leave_out_the_warm_up_too(run):
     parts = comparison.baseline_steps.breakdown_by(comparison.average)
     assert parts.compute_seconds + parts.idle_seconds == pytest.approx(comparison.baseline_seconds)
     assert comparison.baseline_seconds == pytest.approx(0.02)
+    assert "The mean of all steps went from 55.2 ms to 6.00 ms." in comparison.explanation
 
 
 def test_one_stall_among_steps_that_jitter_never_sets_the_speed_up(run):

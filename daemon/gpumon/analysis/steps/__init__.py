@@ -18,7 +18,8 @@ StepSource = Literal["marks", "period"]
 Average = Literal["median", "mean"]
 SLOW_RATIO = 1.2  # of the median, from which a step stands out
 _SLOWEST = 5
-_WARM_UP_RATIO = 0.2  # of the steps, or more for as long as they stay slow
+_WARM_UP_RATIO = 0.2  # of the steps if the first is slow, or more for as long as they stay slow
+_ONE_OFF_RATIO = 3  # of the longest stall that recurs, since a loader's stalls vary in length
 _LEAST_PROCESS_RATIO = 0.1  # of the busiest process's GPU time; a helper's loop is not the job's step
 _LONGER_PERIOD_RATIO = 1.5
 
@@ -58,7 +59,8 @@ class Steps:
     count: int
     median_seconds: float
     mean_seconds: float
-    steady_mean_seconds: float  # without a warm-up or a single stall
+    steady_mean_seconds: float  # without one-off steps, such as a warm-up
+    steady_error_seconds: float  # the standard error of that mean
     min_seconds: float
     max_seconds: float
     p10_seconds: float
@@ -122,12 +124,14 @@ def summarise_steps(trace: Trace) -> Steps | None:
 
 
 def _steady(lengths: Integers) -> Integers:
-    """The steps whose length recurs after the warm-up, so that a loader's stalls are among them."""
-    first_usual = int(np.argmax(lengths <= SLOW_RATIO * np.median(lengths)))
-    later = np.sort(lengths[max(first_usual, int(_WARM_UP_RATIO * len(lengths))) :])
+    """The steps whose length recurs after any warm-up, so that a loader's stalls are among them."""
+    count, usual = len(lengths), np.percentile(lengths, 50, method="higher")
+    first_usual = int(np.argmax(lengths <= SLOW_RATIO * usual))
+    later = np.sort(lengths[max(first_usual, int(_WARM_UP_RATIO * count)) if first_usual else 0 :])
     recurring = later[1:-1] if len(later) > 2 else later
-    longest = max(recurring[-1], np.percentile(lengths, 50, method="higher"))  # the median step is steady
-    return np.flatnonzero((recurring[0] / SLOW_RATIO <= lengths) & (lengths <= longest * SLOW_RATIO))
+    stall = min(recurring[-1], lengths[count // 2 :].max()) - usual  # recompiles end, but a period goes on
+    longest = max(SLOW_RATIO * usual, usual + _ONE_OFF_RATIO * stall)
+    return np.flatnonzero((recurring[0] / SLOW_RATIO <= lengths) & (lengths <= longest))
 
 
 def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
@@ -147,6 +151,7 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
         median_seconds=seconds(steps.median_ns),
         mean_seconds=seconds(lengths.mean()),
         steady_mean_seconds=seconds(lengths[steady].mean()),
+        steady_error_seconds=seconds(lengths[steady].std() / len(steady) ** 0.5),
         min_seconds=seconds(lengths.min()),
         max_seconds=seconds(lengths.max()),
         p10_seconds=seconds(p10),
