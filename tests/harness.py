@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 GPUMON = [sys.executable, "-m", "gpumon_cli"]
@@ -26,6 +27,13 @@ def eventually(condition, timeout=30):
         # A long wait costs little, and still sees each of a Daemon's samples.
         time.sleep(min(0.02 + waited / 20, 0.15))
     return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == "zombie"
+    except psutil.NoSuchProcess:
+        return True
 
 
 def gpumon_after(code):

@@ -21,7 +21,7 @@ from tests.exporters.api.tracing import (
     tracing_daemon,
 )
 from tests.fakes.targets.fixtures import Program, query
-from tests.harness import GPUMON, eventually, run_gpumon
+from tests.harness import GPUMON, eventually, is_gone, run_gpumon
 
 PARTS = ("", "/file", "/summary", "/advice", "/html", "/chrome")
 
@@ -214,7 +214,7 @@ def test_traces_and_their_owners_survive_a_daemon_that_is_killed(folder, driver,
         target.do(*["named counted"] * 7)
         children = psutil.Process(first.process.pid).children()
         first.process.kill()
-        eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in children))
+        eventually(lambda: all(is_gone(each.pid) for each in children))
     assert_released(target)
     with running(folder, *flags, env=driver.env) as second:
         user = second.user(USER)

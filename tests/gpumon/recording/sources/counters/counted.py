@@ -2,8 +2,6 @@
 
 import time
 
-import psutil
-
 from gpumon.model import Driver, Gpu, Process, Snapshot
 from tests.fakes.targets.fixtures import until
 
@@ -62,10 +60,3 @@ class CountedJob:
 
     def record(self, **settings):
         return self.start(**settings).wait_for_samples().finish()
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == "zombie"
-    except psutil.NoSuchProcess:
-        return True

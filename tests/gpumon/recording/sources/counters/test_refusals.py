@@ -15,7 +15,8 @@ from gpumon.recording.sources.counters.sampler import NO_LIBRARY
 from gpumon.recording.sources.counters.source import require_counters_available
 from tests.fakes.counters.fixtures import BUSY
 from tests.fakes.targets.fixtures import NOBODY, needs_root, until
-from tests.gpumon.recording.sources.counters.counted import BUSY_ROW, CountedJob, is_gone
+from tests.gpumon.recording.sources.counters.counted import BUSY_ROW, CountedJob
+from tests.harness import is_gone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tracing needs Linux")
 

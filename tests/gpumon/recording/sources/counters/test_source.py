@@ -18,7 +18,8 @@ from gpumon.traces.sampled import COUNTERS, MILLION
 from tests.fakes.counters.fixtures import BUSY, IDLE
 from tests.fakes.nvml.scenario import FakeProcess
 from tests.fakes.targets.fixtures import query, until
-from tests.gpumon.recording.sources.counters.counted import BUSY_ROW, VALUES, CountedJob, is_gone
+from tests.gpumon.recording.sources.counters.counted import BUSY_ROW, VALUES, CountedJob
+from tests.harness import is_gone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tracing needs Linux")
 

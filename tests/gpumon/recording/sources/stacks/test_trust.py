@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,6 +26,7 @@ from tests.gpumon.recording.sources.stacks.recording import (
     py_spies,
     sampling_py_spy,
 )
+from tests.harness import is_gone
 
 SOME_GROUP = 4321
 # The container sees the machine's programs, and of the job's folder only what is in `inside`.
@@ -58,12 +58,6 @@ def naming_files(names):
 
 def texts_by_file(stacks):
     return {each.file: each.text for each in stacks.stretches()}
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.fixture
@@ -167,7 +161,7 @@ def test_py_spy_dies_with_its_reader(python_job, stacks):
     running = stacks.start(job)
     py_spy = sampling_py_spy(job.pid)
     py_spy.parent().kill()
-    until(lambda: is_gone(py_spy) and running.progress().processes[0].cut_short)
+    until(lambda: is_gone(py_spy.pid) and running.progress().processes[0].cut_short)
     with pytest.raises(UnavailableError, match="died"):
         stacks.recorder.finish()
 
@@ -183,7 +177,7 @@ def test_a_py_spy_that_hangs_is_killed_and_the_trace_ends(python_job, stacks, mo
     until(lambda: py_spy.status() == psutil.STATUS_STOPPED)
     with pytest.raises(UnavailableError, match="py-spy did not finish"):
         stacks.recorder.finish()
-    assert is_gone(py_spy) and read_status(job.pid)["State"][0] == "S"
+    assert is_gone(py_spy.pid) and read_status(job.pid)["State"][0] == "S"
 
 
 def test_py_spy_and_its_reader_die_with_gpumon(python_job):
@@ -202,7 +196,7 @@ def test_py_spy_and_its_reader_die_with_gpumon(python_job):
         finally:
             gpumon.kill()
     assert len(started) == 3
-    until(lambda: all(map(is_gone, started)))
+    until(lambda: all(is_gone(each.pid) for each in started))
 
 
 @needs_root
