@@ -208,6 +208,25 @@ def _sentence(subject: str, before: float, now: float, *, noise: float, why: str
 
 
 def _by_steps(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
+    """A stall that came once may recur or not, so there is no answer where that would reverse it."""
+    pace = _by_usual_step(current, baseline, doubts)
+    before, now = baseline.warm_mean_seconds, current.warm_mean_seconds
+    is_reversed = pace.outcome == ("slower" if now < before else "faster")
+    if not is_reversed or _are_near(before, now, 1 + _UNREPEATED_NOISE_RATIO):
+        return pace
+    return Pace(
+        "unknown",
+        "The traces are too short to tell: which is faster depends on whether a few unusual steps recur.",
+        [
+            f"The median step went from {duration(baseline.median_seconds)} to "
+            f"{duration(current.median_seconds)}, and the mean after any warm-up from {duration(before)} to "
+            f"{duration(now)}. Record long enough for a stall to come several times.",
+            *doubts,
+        ],
+    )
+
+
+def _by_usual_step(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
     before, now = baseline.median_seconds, current.median_seconds
     spread = max(each.spread_seconds or 0 for each in (current, baseline))
     is_single = min(current.count, baseline.count) == 1
@@ -217,9 +236,9 @@ def _by_steps(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
     if not is_single and (pace := _by_mean_step(current, baseline, instead_of=outcome, doubts=doubts)):
         return pace
     if means := _all_steps(current, baseline, unless_near=before / now):
-        doubts += ["The step times are medians.", *means]
+        doubts = [*doubts, "The step times are medians.", *means]
     if is_single:
-        doubts.append("One step says nothing of how steps vary, so record several.")
+        doubts = [*doubts, "One step says nothing of how steps vary, so record several."]
     return Pace(
         outcome,
         verdict,
@@ -238,7 +257,7 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
     noise = max(2 * error, before * _UNREPEATED_NOISE_RATIO)
     if instead_of != ("faster" if now < before else "slower"):
         # An unchanged job stalls alike in both traces, so the calmer one says how far chance moves the mean.
-        noise = max(noise, _CHANCE_ERRORS * min(baseline.steady_error_seconds, current.steady_error_seconds))
+        noise = max(noise, _CHANCE_ERRORS * min(baseline.warm_error_seconds, current.warm_error_seconds))
     outcome, verdict = _sentence("the mean step", before, now, noise=noise, why="too little to tell")
     by_medians = 1 if instead_of == "same" else baseline.median_seconds / current.median_seconds
     if outcome == instead_of == "same" or _are_near(before / now, by_medians, _SAME_COUNT_RATIO):

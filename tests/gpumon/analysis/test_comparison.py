@@ -108,12 +108,35 @@ def test_stalls_that_recur_count_though_the_median_hides_them(run, before, after
     assert "The median went from" in comparison.explanation and "compute" not in comparison.explanation
 
 
-@pytest.mark.parametrize("stalls", [[0], [0, 1, 2], [7], [0, 1, 7], range(7)])
-def test_a_warm_up_or_a_single_stall_does_not_decide(run, stalls):
+@pytest.mark.parametrize("stalls", [[0], [0, 1, 2], [0, 1, 7], range(7)])
+def test_a_warm_up_does_not_decide(run, stalls):
     after = [200_000 if number in stalls else 6000 for number in range(40)]
     comparison = compare(run(after), run([9000] * 10))
     assert (comparison.outcome, comparison.average, comparison.current_seconds) == ("faster", "median", 0.006)
     assert "The mean of all steps went from 9.00 ms" in comparison.explanation
+
+
+def test_a_single_stall_that_would_reverse_the_outcome_leaves_it_unknown(run):
+    uneven, even = run(stalled(10, 10, {5: 170})), run([20_000] * 10)
+    for comparison in compare(even, uneven), compare(uneven, even):
+        assert (comparison.outcome, comparison.speedup_ratio) == ("unknown", None)
+        assert changes(comparison) == {"gemm": "same", "relu": "same"}
+    assert compare(even, uneven).explanation == (
+        "The median step went from 10.0 ms to 20.0 ms, and the mean after any warm-up from 26.0 ms to "
+        "20.0 ms. Record long enough for a stall to come several times."
+    )
+
+
+@pytest.mark.parametrize("count", [10, 12, 16, 20])
+def test_a_mended_loader_is_never_called_slower_wherever_the_window_begins(run, count):
+    job, mended = ([10_000] * 7 + [170_000]) * 4, run([20_000] * count)
+    outcomes = {compare(mended, run(job[first : first + count])).outcome for first in range(8)}
+    assert outcomes <= {"faster", "unknown"} and "faster" in outcomes
+
+
+def test_shorter_steps_are_not_called_slower_because_their_window_holds_a_second_stall(run):
+    before, after = stalled(12, 20, {6: 180}), stalled(12, 10, {3: 170, 11: 170})
+    assert compare(run(after), run(before)).outcome == "same"
 
 
 @pytest.mark.parametrize(
@@ -226,7 +249,7 @@ def test_one_stall_among_steps_that_jitter_never_sets_the_speed_up(run):
     baseline = run([20_000] * 40)
     for _ in range(20):
         lengths = [round(10_000 * random.lognormvariate(0, 0.1)) for _ in range(40)]
-        lengths[random.randrange(40)] = 400_000
+        lengths[random.randrange(40)] = 300_000
         assert compare(run(lengths), baseline).speedup_ratio == pytest.approx(2, rel=0.1)
 
 
@@ -235,8 +258,9 @@ def test_any_two_runs_compare_alike_in_both_directions(run):
     runs = [run(random.choices([6000, 7000, 20_000, 90_000], k=random.randint(2, 12))) for _ in range(20)]
     for one, other in combinations(runs, 2):
         forwards, backwards = compare(one, other), compare(other, one)
-        assert {forwards.outcome, backwards.outcome} in ({"same"}, {"faster", "slower"})
-        assert forwards.speedup_ratio * backwards.speedup_ratio == pytest.approx(1)
+        assert {forwards.outcome, backwards.outcome} in ({"same"}, {"unknown"}, {"faster", "slower"})
+        if forwards.outcome != "unknown":
+            assert forwards.speedup_ratio * backwards.speedup_ratio == pytest.approx(1)
 
 
 def test_a_step_with_fewer_micro_batches_is_doubted(run):

@@ -59,8 +59,9 @@ class Steps:
     count: int
     median_seconds: float
     mean_seconds: float
+    warm_mean_seconds: float  # of all steps after any warm-up
+    warm_error_seconds: float  # the standard error of that mean
     steady_mean_seconds: float  # without one-off steps, such as a warm-up
-    steady_error_seconds: float  # the standard error of that mean
     min_seconds: float
     max_seconds: float
     p10_seconds: float
@@ -123,11 +124,18 @@ def summarise_steps(trace: Trace) -> Steps | None:
     return None
 
 
+def _usual(lengths: Integers) -> int:
+    return int(np.percentile(lengths, 50, method="higher"))
+
+
+def _after_warm_up(lengths: Integers) -> Integers:
+    first_usual = int(np.argmax(lengths <= SLOW_RATIO * _usual(lengths)))
+    return lengths[max(first_usual, int(_WARM_UP_RATIO * len(lengths))) if first_usual else 0 :]
+
+
 def _steady(lengths: Integers) -> Integers:
     """The steps whose length recurs after any warm-up, so that a loader's stalls are among them."""
-    count, usual = len(lengths), np.percentile(lengths, 50, method="higher")
-    first_usual = int(np.argmax(lengths <= SLOW_RATIO * usual))
-    later = np.sort(lengths[max(first_usual, int(_WARM_UP_RATIO * count)) if first_usual else 0 :])
+    count, usual, later = len(lengths), _usual(lengths), np.sort(_after_warm_up(lengths))
     recurring = later[1:-1] if len(later) > 2 else later
     stall = min(recurring[-1], lengths[count // 2 :].max()) - usual  # recompiles end, but a period goes on
     longest = max(SLOW_RATIO * usual, usual + _ONE_OFF_RATIO * stall)
@@ -138,7 +146,7 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
     lengths, parts = np.diff(steps.edges), divide(trace, device, steps.spans)
     order, count = np.argsort(-lengths, kind="stable"), len(lengths)
     p10, p25, p75, p90 = np.percentile(lengths, (10, 25, 75, 90))
-    steady = _steady(lengths)
+    warm, steady = _after_warm_up(lengths), _steady(lengths)
 
     def breakdown(chosen: Integers | int) -> Breakdown:
         return Breakdown(**{name: seconds(np.mean(times[chosen])) for name, times in parts.items()})
@@ -150,8 +158,9 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
         count=count,
         median_seconds=seconds(steps.median_ns),
         mean_seconds=seconds(lengths.mean()),
+        warm_mean_seconds=seconds(warm.mean()),
+        warm_error_seconds=seconds(warm.std() / len(warm) ** 0.5),
         steady_mean_seconds=seconds(lengths[steady].mean()),
-        steady_error_seconds=seconds(lengths[steady].std() / len(steady) ** 0.5),
         min_seconds=seconds(lengths.min()),
         max_seconds=seconds(lengths.max()),
         p10_seconds=seconds(p10),
