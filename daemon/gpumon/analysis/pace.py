@@ -208,21 +208,37 @@ def _sentence(subject: str, before: float, now: float, *, noise: float, why: str
 
 
 def _by_steps(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
-    """A stall that came once may recur or not, so there is no answer where that would reverse it."""
     pace = _by_usual_step(current, baseline, doubts)
-    before, now = baseline.warm_mean_seconds, current.warm_mean_seconds
-    is_reversed = pace.outcome == ("slower" if now < before else "faster")
-    if not is_reversed or _are_near(before, now, 1 + _UNREPEATED_NOISE_RATIO):
+    faster, slower = (current, baseline) if pace.outcome == "faster" else (baseline, current)
+    if pace.outcome == "same" or not _depends_on_one_offs(faster, slower):
         return pace
+    before, now = (
+        [duration(time) for time in (each.median_seconds, each.warm_mean_seconds, each.steady_mean_seconds)]
+        for each in (baseline, current)
+    )
     return Pace(
         "unknown",
         "The traces are too short to tell: which is faster depends on whether a few unusual steps recur.",
         [
-            f"The median step went from {duration(baseline.median_seconds)} to "
-            f"{duration(current.median_seconds)}, and the mean after any warm-up from {duration(before)} to "
-            f"{duration(now)}. Record long enough for a stall to come several times.",
+            f"The median step went from {before[0]} to {now[0]}. The mean after any warm-up went from "
+            f"{before[1]} to {now[1]}, and without one-off steps from {before[2]} to {now[2]}.",
+            "Record long enough for a stall to come several times, or skip a late warm-up with `--from`.",
             *doubts,
         ],
+        basis="steps",
+        average="median",
+    )
+
+
+def _depends_on_one_offs(faster: Steps, slower: Steps) -> bool:
+    """A stall that came once may recur or not, so the order of the two must hold either way."""
+    warm_gain = slower.warm_mean_seconds - faster.warm_mean_seconds
+    steady_gain = slower.steady_mean_seconds - faster.steady_mean_seconds
+    return (
+        warm_gain < -_UNREPEATED_NOISE_RATIO * slower.warm_mean_seconds
+        or faster.steady_mean_seconds > _SAME_COUNT_RATIO * slower.steady_mean_seconds
+        # The same stall came twice in one window, where it counts, and once in the other.
+        or (faster.median_seconds > slower.median_seconds and warm_gain < steady_gain / 2)
     )
 
 
@@ -230,7 +246,7 @@ def _by_usual_step(current: Steps, baseline: Steps, doubts: list[str]) -> Pace:
     before, now = baseline.median_seconds, current.median_seconds
     spread = max(each.spread_seconds or 0 for each in (current, baseline))
     is_single = min(current.count, baseline.count) == 1
-    least = before * (_UNREPEATED_NOISE_RATIO if is_single else _LEAST_CHANGE_RATIO)
+    least = min(before, now) * (_UNREPEATED_NOISE_RATIO if is_single else _LEAST_CHANGE_RATIO)
     why = f"within the steps' spread of {duration(spread)}" if spread > least else "too little to tell"
     outcome, verdict = _sentence("the step", before, now, noise=max(spread, least), why=why)
     if not is_single and (pace := _by_mean_step(current, baseline, instead_of=outcome, doubts=doubts)):
@@ -254,10 +270,10 @@ def _by_mean_step(current: Steps, baseline: Steps, *, instead_of: Outcome, doubt
     """Where slow steps recur, as when a loader's workers run dry together, the medians may mislead."""
     before, now = baseline.steady_mean_seconds, current.steady_mean_seconds
     error = hypot(*((each.spread_seconds or 0) / each.count**0.5 for each in (baseline, current)))
-    noise = max(2 * error, before * _UNREPEATED_NOISE_RATIO)
+    noise = max(2 * error, min(before, now) * _UNREPEATED_NOISE_RATIO)
     if instead_of != ("faster" if now < before else "slower"):
         # An unchanged job stalls alike in both traces, so the calmer one says how far chance moves the mean.
-        noise = max(noise, _CHANCE_ERRORS * min(baseline.warm_error_seconds, current.warm_error_seconds))
+        noise = max(noise, _CHANCE_ERRORS * min(baseline.steady_error_seconds, current.steady_error_seconds))
     outcome, verdict = _sentence("the mean step", before, now, noise=noise, why="too little to tell")
     by_medians = 1 if instead_of == "same" else baseline.median_seconds / current.median_seconds
     if outcome == instead_of == "same" or _are_near(before / now, by_medians, _SAME_COUNT_RATIO):

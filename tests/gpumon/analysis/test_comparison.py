@@ -120,11 +120,27 @@ def test_a_single_stall_that_would_reverse_the_outcome_leaves_it_unknown(run):
     uneven, even = run(stalled(10, 10, {5: 170})), run([20_000] * 10)
     for comparison in compare(even, uneven), compare(uneven, even):
         assert (comparison.outcome, comparison.speedup_ratio) == ("unknown", None)
-        assert changes(comparison) == {"gemm": "same", "relu": "same"}
-    assert compare(even, uneven).explanation == (
-        "The median step went from 10.0 ms to 20.0 ms, and the mean after any warm-up from 26.0 ms to "
-        "20.0 ms. Record long enough for a stall to come several times."
+    assert compare(even, uneven).explanation.startswith(
+        "The median step went from 10.0 ms to 20.0 ms. The mean after any warm-up went from 26.0 ms to "
+        "20.0 ms, and without one-off steps from 10.0 ms to 20.0 ms."
     )
+
+
+def test_a_single_stall_does_not_excuse_the_stalls_that_recur_in_the_other_trace(run):
+    checkpoint, loader = run(stalled(40, 20, {20: 2000})), run(([10_000] * 7 + [170_000]) * 5)
+    assert compare(loader, checkpoint).outcome == compare(checkpoint, loader).outcome == "unknown"
+
+
+def test_kernels_are_compared_by_the_step_though_the_outcome_is_unknown(run):
+    gemm = [("gemm", 2000)]
+    comparison = compare(run(stalled(10, 10, {5: 170}), gemm * 3), run([20_000] * 20, gemm * 4))
+    assert (comparison.outcome, comparison.average) == ("unknown", "median")
+    assert comparison.kernels[0].change_seconds == pytest.approx(-0.002)
+
+
+def test_a_checkpoint_in_both_traces_does_not_hide_a_mended_loader(run):
+    before = stalled(100, 10, {**dict.fromkeys(range(8, 101, 8), 170), 50: 1000})
+    assert compare(run(stalled(100, 10, {50: 1000})), run(before)).verdict.startswith("2.94× faster")
 
 
 @pytest.mark.parametrize("count", [10, 12, 16, 20])
@@ -136,7 +152,7 @@ def test_a_mended_loader_is_never_called_slower_wherever_the_window_begins(run, 
 
 def test_shorter_steps_are_not_called_slower_because_their_window_holds_a_second_stall(run):
     before, after = stalled(12, 20, {6: 180}), stalled(12, 10, {3: 170, 11: 170})
-    assert compare(run(after), run(before)).outcome == "same"
+    assert compare(run(after), run(before)).outcome == "unknown"
 
 
 @pytest.mark.parametrize(

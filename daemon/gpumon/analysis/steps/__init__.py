@@ -60,8 +60,8 @@ class Steps:
     median_seconds: float
     mean_seconds: float
     warm_mean_seconds: float  # of all steps after any warm-up
-    warm_error_seconds: float  # the standard error of that mean
     steady_mean_seconds: float  # without one-off steps, such as a warm-up
+    steady_error_seconds: float  # the standard error of that mean
     min_seconds: float
     max_seconds: float
     p10_seconds: float
@@ -146,7 +146,7 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
     lengths, parts = np.diff(steps.edges), divide(trace, device, steps.spans)
     order, count = np.argsort(-lengths, kind="stable"), len(lengths)
     p10, p25, p75, p90 = np.percentile(lengths, (10, 25, 75, 90))
-    warm, steady = _after_warm_up(lengths), _steady(lengths)
+    steady = _steady(lengths)
 
     def breakdown(chosen: Integers | int) -> Breakdown:
         return Breakdown(**{name: seconds(np.mean(times[chosen])) for name, times in parts.items()})
@@ -158,9 +158,9 @@ def _summary(trace: Trace, device: Device, steps: DeviceSteps) -> Steps:
         count=count,
         median_seconds=seconds(steps.median_ns),
         mean_seconds=seconds(lengths.mean()),
-        warm_mean_seconds=seconds(warm.mean()),
-        warm_error_seconds=seconds(warm.std() / len(warm) ** 0.5),
+        warm_mean_seconds=seconds(_after_warm_up(lengths).mean()),
         steady_mean_seconds=seconds(lengths[steady].mean()),
+        steady_error_seconds=seconds(lengths[steady].std() / len(steady) ** 0.5),
         min_seconds=seconds(lengths.min()),
         max_seconds=seconds(lengths.max()),
         p10_seconds=seconds(p10),
